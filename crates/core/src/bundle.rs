@@ -168,12 +168,18 @@ impl Bundle {
             refresh_hint: hint.filter(|seconds| *seconds > 0).map(Duration::from_secs),
             ..Self::default()
         };
-        for member in document.keys {
+        for mut member in document.keys {
             let for_x509 = match (every_use.or(member["use"].as_str()), member["kty"].as_str()) {
                 (Some(X509_USE), Some("EC" | "RSA")) => true,
                 (Some(JWT_USE), Some("EC" | "RSA")) => false,
                 _ => continue,
             };
+            // Only the first certificate counts, whatever follows it, and a null is no certificate.
+            match &mut member["x5c"] {
+                serde_json::Value::Array(chain) => chain.truncate(1),
+                unset @ serde_json::Value::Null => *unset = serde_json::Value::Array(Vec::new()),
+                _ => {}
+            }
             match bundle.add(serde_json::from_value(member).map_err(malformed)?, for_x509) {
                 Ok(()) | Err(BundleError::Key(KeyError::Unsupported)) => {}
                 Err(error) => return Err(error),

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Credential, Peer, Profile, Refusal, admit, domain_of};
 use crate::{
-    Attributes, CredentialName, Now, SpiffeId, Stamp, Trust,
+    Attributes, CredentialName, JwtAuthority, Now, SpiffeId, Stamp, Trust,
     jws::{self, Unverified},
     time::CLOCK_SKEW_SECONDS,
 };
@@ -15,6 +15,8 @@ use crate::{
 pub const MAX_TOKEN_BYTES: usize = 128 << 10;
 pub const STAMP_CLAIM: &str = "stamp";
 pub const ATTRIBUTES_CLAIM: &str = "attributes";
+/// Anyone can send a token without `kid`, and each key tried costs a signature check.
+const MAX_KEYS_TRIED: usize = 4;
 
 #[derive(Deserialize)]
 struct Claims {
@@ -49,12 +51,7 @@ pub fn verify_jwt(token: &str, audience: &str, trust: &Trust, now: Now) -> Resul
         _ => return Err(Refusal::Malformed("it has no aud claim")),
     };
 
-    let key_id = token.header.kid.as_deref().ok_or(Refusal::Malformed("its header has no kid"))?;
-    let authority = domain_of(&id, trust)?.bundle.jwt_authority(key_id);
-    let authority = authority.ok_or_else(|| Refusal::UnknownKey(id.trust_domain()))?;
-    if !token.is_signed_by(&authority.key) {
-        return Err(Refusal::Signature);
-    }
+    let authority = signer_of(&token, &id, trust)?;
     if !for_audience {
         return Err(Refusal::WrongAudience);
     }
@@ -81,6 +78,22 @@ pub fn verify_jwt(token: &str, audience: &str, trust: &Trust, now: Now) -> Resul
         },
     };
     admit(Arc::new(credential), trust, now)
+}
+
+/// The key that signed the token: the one that its `kid` names or, since `kid` is optional, any of its domain's.
+fn signer_of<'a>(token: &Unverified<'_>, id: &SpiffeId, trust: &'a Trust) -> Result<&'a JwtAuthority, Refusal> {
+    let bundle = &domain_of(id, trust)?.bundle;
+    let candidates = match &token.header.kid {
+        Some(key_id) => bundle.jwt_authority(key_id).map(std::slice::from_ref).unwrap_or_default(),
+        None => bundle.jwt_authorities.as_slice(),
+    };
+    if candidates.is_empty() {
+        return Err(Refusal::UnknownKey(id.trust_domain()));
+    }
+    if candidates.len() > MAX_KEYS_TRIED {
+        return Err(Refusal::Malformed("its header needs a kid, since its domain has more than 4 keys"));
+    }
+    candidates.iter().find(|one| token.is_signed_by(&one.key)).ok_or(Refusal::Signature)
 }
 
 fn read_claim<T: Default + serde::de::DeserializeOwned>(claim: Option<Value>) -> Result<T, Refusal> {

@@ -79,12 +79,17 @@ fn an_unknown_kty_or_use_skips_that_key_only() {
 #[test]
 fn only_the_first_x5c_value_counts() {
     let (domain, mut document) = published();
-    let more = [json!(STANDARD.encode(&Ca::root("second").der)), json!("not a certificate")];
+    let more = [json!(STANDARD.encode(&Ca::root("second").der)), json!("not a certificate"), json!(7)];
     document["keys"][0]["x5c"].as_array_mut().unwrap().extend(more);
     assert_eq!(read(&document), Ok(domain.bundle()));
 
-    document["keys"][0]["x5c"] = json!([]);
-    assert_eq!(read(&document), Ok(Bundle { x509_authorities: vec![], ..domain.bundle() }));
+    let without_root = Ok(Bundle { x509_authorities: vec![], ..domain.bundle() });
+    for none in [json!([]), Value::Null] {
+        document["keys"][0]["x5c"] = none;
+        assert_eq!(read(&document), without_root);
+    }
+    document["keys"][0].as_object_mut().unwrap().remove("x5c");
+    assert_eq!(read(&document), without_root);
 }
 
 #[test]

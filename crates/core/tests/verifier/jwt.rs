@@ -137,10 +137,26 @@ fn the_subjects_domain_and_then_the_kid_choose_the_key() {
         (json!("second"), "accepted"),
         (json!("key"), "signature"),
         (json!("third"), "unknown_key"),
-        (Value::Null, "malformed"),
+        (Value::Null, "accepted"),
     ] {
         assert_eq!(judge(&second.sign(&header(json!({ "kid": kid })), &good_claims()), &trust), expected);
     }
+}
+
+#[test]
+fn a_token_without_a_kid_is_tried_against_at_most_four_keys_of_its_own_domain() {
+    let (ours, theirs) = (Domain::new("a.test"), Domain::new("b.test"));
+    let mut trust = ours.trust_with(&theirs, theirs.whole());
+    let unnamed = |signer: &Signer| signer.sign(&header(json!({ "kid": null })), &good_claims());
+    assert_eq!(judge(&unnamed(&theirs.signer), &trust), "signature");
+    for count in 2..=5 {
+        let last = Signer::new("ES256");
+        bundle_mut(&mut trust).jwt_authorities.push(last.authority(&count.to_string(), true));
+        assert_eq!(judge(&unnamed(&last), &trust), if count <= 4 { "accepted" } else { "malformed" }, "{count}");
+    }
+    assert_eq!(judge(&ours.token(WEB, json!({})), &trust), "accepted");
+    bundle_mut(&mut trust).jwt_authorities.clear();
+    assert_eq!(judge(&unnamed(&ours.signer), &trust), "unknown_key");
 }
 
 #[test]
