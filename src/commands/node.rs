@@ -104,7 +104,7 @@ async fn find(channel: &Channel, name: Option<&SpiffeId>) -> anyhow::Result<Vec<
     let mut admin = client!(AdminClient, channel.clone());
     all_pages(async |page_token| {
         let id = name.map(SpiffeId::to_string).unwrap_or_default();
-        let page = admin.list_nodes(v1::ListNodesRequest { id, page_token }).await?.into_inner();
+        let page = admin.list_nodes(v1::ListNodesRequest { id, page_token, ..Default::default() }).await?.into_inner();
         Ok((page.nodes, page.next_page_token))
     })
     .await
@@ -131,7 +131,7 @@ fn state(node: &NodeInfo) -> String {
     .into()
 }
 
-fn to_json(node: &NodeInfo) -> Value {
+pub fn to_json(node: &NodeInfo) -> Value {
     json!({
         "id": node.id,
         "aliases": node.aliases,
@@ -147,6 +147,8 @@ fn to_json(node: &NodeInfo) -> Value {
         "bonafide_agent": node.bonafide_agent,
         "agent_version": node.agent_version,
         "revision": node.revision,
+        "changes_behind": node.changes_behind,
+        "has_latest_trust": node.has_latest_trust,
         "skew_ms": node.skew_ms,
     })
 }

@@ -155,7 +155,8 @@ async fn as_id_or_node<T>(
 
 async fn list(mut revoker: RevokerClient<Channel>, output: Output) -> anyhow::Result<()> {
     let all = all_pages(async |page_token| {
-        let page = revoker.list_revocations(v1::ListRevocationsRequest { page_token }).await?.into_inner();
+        let page =
+            revoker.list_revocations(v1::ListRevocationsRequest { page_token, browse: None }).await?.into_inner();
         Ok((page.revocations, page.next_page_token))
     })
     .await?;
@@ -232,7 +233,7 @@ fn describe(revocation: &RevocationInfo) -> String {
     ])
 }
 
-fn to_json(revocation: &RevocationInfo) -> Value {
+pub fn to_json(revocation: &RevocationInfo) -> Value {
     json!({
         "kind": revocation.kind,
         "subject": revocation.subject,

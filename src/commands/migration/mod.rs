@@ -147,7 +147,8 @@ pub async fn run(Args { command, timeout, output, server }: Args) -> anyhow::Res
     let list = async {
         let mut migrations = connect().await?;
         let all = all_pages(async |page_token| {
-            let page = migrations.list_migrations(v1::ListMigrationsRequest { page_token }).await?.into_inner();
+            let page =
+                migrations.list_migrations(v1::ListMigrationsRequest { page_token, browse: None }).await?.into_inner();
             Ok((page.migrations, page.next_page_token))
         });
         all.await

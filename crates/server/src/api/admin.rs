@@ -10,13 +10,13 @@ use bonafide_core::{
 };
 use bonafide_proto::{
     convert::{Invalid, parse, parse_all, strings},
-    v1::{self, admin_server::Admin, server_status::Key},
+    v1::{self, admin_server::Admin, list_nodes_request::Only, server_status::Key},
 };
 use bonafide_runtime::config::Span;
 use bonafide_tls::clock;
 use tonic::{Request, Status};
 
-use super::{Api, MAX_PAGE_ITEMS, Reply, entry_bytes, node_bytes, page, reply};
+use super::{Api, Reply, entry_bytes, node_bytes, reply, search::Search};
 use crate::{
     access::Caller,
     entries::{self, Creation, Filter, Relation, SetMatch},
@@ -69,7 +69,19 @@ impl Api {
             revision: progress.revision,
             skew_ms: progress.skew_ms,
             revoked: state.revocations.blocks(&Target::Node(node.number)),
+            changes_behind: (progress.revision != 0).then(|| state.lineage.changes(progress.revision..state.revision)),
+            has_latest_trust: progress.revision >= state.trust().local.version,
         }
+    }
+
+    fn is_among(&self, state: &State, node: &Node, only: Only) -> bool {
+        let Presence { connected, progress } = self.presence(node);
+        crate::revoke::is_serving(state, node)
+            && match only {
+                Only::Confirmed(revision) => progress.revision >= revision,
+                Only::Unconfirmed(revision) => progress.revision < revision,
+                Only::Lagging(wanted) => wanted == (!connected || progress.revision < state.trust().local.version),
+            }
     }
 
     fn keys(&self, state: &State) -> Vec<Key> {
@@ -143,7 +155,7 @@ impl Admin for Api {
     }
 
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
-        let (v1::ListNodesRequest { id, page_token }, state) = (request.into_inner(), self.log.state());
+        let (v1::ListNodesRequest { id, page_token, browse, only }, state) = (request.into_inner(), self.log.state());
         let name = optional_id("node ID", &id)?;
         let nodes: Box<dyn Iterator<Item = &Arc<Node>>> = match &name {
             Some(name) => Box::new(
@@ -151,7 +163,16 @@ impl Admin for Api {
             ),
             None => Box::new(state.nodes.listed(&page_token)),
         };
-        let (nodes, next_page_token) = page(nodes, MAX_PAGE_ITEMS, |node| node_bytes(node), |node| node.id.to_string());
+        let (nodes, next_page_token) = Search::new(browse.as_ref())?.page(
+            nodes.filter(|node| only.is_none_or(|only| self.is_among(&state, node, only))),
+            |node, text| {
+                text.add([node.id.as_str(), node.attestation_type.as_str(), node.agent_version.as_str()]);
+                text.add(state.aliases_of(node).map(SpiffeId::as_str));
+                text.add(node.selectors.iter().map(|selector| selector.as_str()));
+            },
+            |node| node_bytes(node),
+            |node| node.id.to_string(),
+        );
         reply(v1::ListNodesResponse {
             nodes: nodes.into_iter().map(|node| self.node_info(&state, node)).collect(),
             next_page_token,
@@ -199,7 +220,12 @@ impl Admin for Api {
         let (start_after, state) = (entries::parse_page_token(&request.page_token)?, self.log.state());
         let (found, next_page_token) = if request.entry_id.is_empty() {
             let matching = filter.apply(&state, start_after).cloned();
-            page(matching, MAX_PAGE_ITEMS, |entry| entry_bytes(entry), |entry| entries::page_token(entry))
+            Search::new(request.browse.as_ref())?.page(
+                matching,
+                |entry, text| text.add_entry(entry),
+                |entry| entry_bytes(entry),
+                |entry| entries::page_token(entry),
+            )
         } else {
             (vec![entries::find(&request.entry_id, state.entries.get(&request.entry_id).cloned())?], String::new())
         };

@@ -10,7 +10,7 @@ use bonafide_tls::clock;
 use prost::Message;
 use tonic::Request;
 
-use super::{Api, MAX_PAGE_ITEMS, Reply, page, reply};
+use super::{Api, Reply, reply, search::Search};
 use crate::{
     access::Caller,
     migrations::{self, Operation},
@@ -66,7 +66,12 @@ impl Migrations for Api {
         let state = self.log.state();
         let rest = (Bound::Excluded(request.get_ref().page_token.as_str()), Bound::Unbounded);
         let all = state.migrations.records.range::<str, _>(rest).map(|(name, one)| (name, migrations::summary(one)));
-        let (found, next_page_token) = page(all, MAX_PAGE_ITEMS, |one| one.1.encoded_len(), |one| one.0.to_string());
+        let (found, next_page_token) = Search::new(request.get_ref().browse.as_ref())?.page(
+            all,
+            |one, text| text.add([&**one.0, one.1.audience.as_str(), one.1.principal.as_str()]),
+            |one| one.1.encoded_len(),
+            |one| one.0.to_string(),
+        );
         reply(v1::ListMigrationsResponse { migrations: found.into_iter().map(|one| one.1).collect(), next_page_token })
     }
 }

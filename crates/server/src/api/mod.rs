@@ -15,6 +15,7 @@ mod policies;
 mod recovery;
 mod revoker;
 mod rotator;
+mod search;
 mod spire;
 
 use std::{ops::Deref, pin::Pin, sync::Arc};

@@ -9,13 +9,13 @@ use bonafide_proto::{
 };
 use tonic::{Request, Status};
 
-use super::{Api, MAX_PAGE_ITEMS, Reply, check_batch, page, reply};
+use super::{Api, Reply, check_batch, reply, search::Search};
 use crate::{access::Caller, revoke, state::RevocationRecord};
 
 const LONGEST_DRILL: Duration = Duration::from_mins(10);
 
 fn list<'a>(records: impl Iterator<Item = &'a RevocationRecord>, next_page_token: String) -> Reply<v1::RevocationList> {
-    reply(v1::RevocationList { revocations: records.map(Into::into).collect(), next_page_token, warnings: Vec::new() })
+    reply(v1::RevocationList { revocations: records.map(Into::into).collect(), next_page_token, ..Default::default() })
 }
 
 #[tonic::async_trait]
@@ -59,7 +59,7 @@ impl Revoker for Api {
             "revoked"
         );
         let revocations = records.iter().map(|record| (&**record).into()).collect();
-        reply(v1::RevocationList { revocations, next_page_token: String::new(), warnings })
+        reply(v1::RevocationList { revocations, warnings, ..Default::default() })
     }
 
     async fn lift(&self, request: Request<v1::RevocationSubject>) -> Reply<v1::RevocationList> {
@@ -72,14 +72,25 @@ impl Revoker for Api {
 
     async fn list_revocations(&self, request: Request<v1::ListRevocationsRequest>) -> Reply<v1::RevocationList> {
         let state = self.log.state();
-        let all = revoke::own(&state, &request.get_ref().page_token);
-        let (found, next) = page(
+        let v1::ListRevocationsRequest { page_token, browse } = request.get_ref();
+        let all: Box<dyn Iterator<Item = _>> = match browse {
+            Some(_) => Box::new(revoke::own_newest_first(&state, page_token)),
+            None => Box::new(revoke::own(&state, page_token)),
+        };
+        let (found, next) = Search::new(browse.as_ref())?.page(
             all,
-            MAX_PAGE_ITEMS,
+            |(.., own), text| text.add([&own.subject, &own.reason, &own.actor]),
             |(.., own)| own.subject.len() + own.reason.len() + own.actor.len(),
             |(key, ..)| key.to_string(),
         );
-        list(found.into_iter().map(|(_, record, _)| &**record), next)
+        let mut answer = list(found.into_iter().map(|(_, record, _)| &**record), next)?.into_inner();
+        if browse.is_some() {
+            let revisions = self.confirmed_revisions(&state);
+            let have = |one: &v1::RevocationInfo| revisions.len() - revisions.partition_point(|at| *at < one.revision);
+            answer.confirmed = answer.revocations.iter().map(|one| have(one) as u64).collect();
+            answer.nodes = revisions.len() as u64;
+        }
+        reply(answer)
     }
 
     async fn get_progress(&self, request: Request<v1::GetProgressRequest>) -> Reply<v1::Progress> {

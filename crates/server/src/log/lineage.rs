@@ -42,6 +42,12 @@ impl Lineage {
         self.jumps.iter().any(|jump| jump.over.contains(&revision))
     }
 
+    /// How many of these revisions were not left out.
+    pub fn changes(&self, within: Range<u64>) -> u64 {
+        let overlap = |jump: &Jump| jump.over.end.min(within.end).saturating_sub(jump.over.start.max(within.start));
+        within.end.saturating_sub(within.start).saturating_sub(self.jumps.iter().map(overlap).sum())
+    }
+
     pub fn unfinished() -> Self {
         Self { is_unfinished: true, ..Self::default() }
     }

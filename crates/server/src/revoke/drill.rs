@@ -17,10 +17,13 @@ use crate::{
     state::{Node, Standing, State},
 };
 
-/// The nodes that serve workloads, and so must learn of a revocation.
+/// Whether the node serves workloads, and so must learn of a revocation.
+pub fn is_serving(state: &State, node: &Node) -> bool {
+    node.standing == Standing::Active && !state.revocations.blocks(&Target::Node(node.number))
+}
+
 fn serving(state: &State) -> impl Iterator<Item = &Arc<Node>> {
-    let nodes = state.nodes.listed("");
-    nodes.filter(|node| node.standing == Standing::Active && !state.revocations.blocks(&Target::Node(node.number)))
+    state.nodes.listed("").filter(|node| is_serving(state, node))
 }
 
 fn micros(since: Instant) -> u64 {
@@ -28,6 +31,13 @@ fn micros(since: Instant) -> u64 {
 }
 
 impl Context {
+    /// The revision that each serving node has confirmed, lowest first.
+    pub fn confirmed_revisions(&self, state: &State) -> Vec<u64> {
+        let mut revisions: Vec<_> = serving(state).map(|node| self.presence(node).progress.revision).collect();
+        revisions.sort_unstable();
+        revisions
+    }
+
     /// Each serving node, with why it has not confirmed `revision` if it has not.
     pub fn progress_of(&self, state: &State, revision: u64) -> Vec<v1::NodeProgress> {
         let describe = |node: &Arc<Node>| {

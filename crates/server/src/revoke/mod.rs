@@ -16,6 +16,7 @@ use bonafide_proto::{
 use bonafide_tls::clock;
 use tonic::Status;
 
+pub use self::drill::is_serving;
 use crate::{
     Context,
     log::Write,
@@ -161,6 +162,15 @@ pub fn own<'a>(
         .revocations
         .of(&state.domain, start_after)
         .filter_map(|(key, record)| Some((key, record, record.own.as_ref()?)))
+}
+
+/// The same, newest first.
+pub fn own_newest_first<'a>(
+    state: &'a State,
+    start_before: &str,
+) -> impl Iterator<Item = (&'a Arc<str>, &'a Arc<RevocationRecord>, &'a OwnRevocation)> + use<'a> {
+    let records = state.revocations.before(&state.domain, start_before);
+    records.filter_map(|(key, record)| Some((key, record, record.own.as_ref()?)))
 }
 
 /// Ends the target's blocks. What they revoked stays revoked, since `Trust` goes on carrying them.

@@ -109,6 +109,17 @@ impl RevocationIndex {
         self.records.range::<str, _>((Bound::Excluded(start), Bound::Excluded(end.as_str())))
     }
 
+    /// The same, newest first, from just before the key `start_before`.
+    pub fn before<'a>(
+        &'a self,
+        domain: &TrustDomain,
+        start_before: &str,
+    ) -> impl Iterator<Item = (&'a Arc<str>, &'a Arc<RevocationRecord>)> + use<'a> {
+        let (first, end) = (format!("{domain}/"), format!("{domain}0"));
+        let end = if start_before.starts_with(&first) { start_before } else { &end };
+        self.records.range::<str, _>((Bound::Included(first.as_str()), Bound::Excluded(end))).rev()
+    }
+
     /// Whether a revocation of ours stays in force for the target until it is lifted.
     pub fn blocks(&self, target: &Target) -> bool {
         !self.blocks.is_empty() && self.blocks.contains_key(target)
