@@ -38,11 +38,15 @@ impl Output {
             Format::Json => serde_json::to_string_pretty(json)?,
             Format::Text => text(),
         };
-        match writeln!(std::io::stdout(), "{}", printed.trim_end_matches('\n')) {
-            // The reader, such as `head`, has seen enough.
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-            written => Ok(written?),
-        }
+        print_text(&printed)
+    }
+}
+
+pub fn print_text(text: &str) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
+        // The reader, such as `head`, has seen enough.
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
     }
 }
 

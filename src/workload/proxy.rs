@@ -2,13 +2,13 @@
 
 use bonafide_proxy::{ConfigFile, Options};
 
-use super::daemon;
+use crate::startup;
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let (file, config) = ConfigFile::read(options.config)?;
     if options.check {
         return Ok(());
     }
-    let (observer, shutdown) = daemon::start(&options.observe.or(config.observe.clone()))?;
+    let (observer, shutdown) = startup::start(&options.observe.or(config.observe.clone()))?;
     bonafide_proxy::run(file, config, observer, shutdown).await
 }
