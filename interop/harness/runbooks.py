@@ -4,9 +4,9 @@ import json
 import os
 import re
 
+from harness import manual
 from harness.bonafide import Agent, Server, binary
 from harness.federation import ENDPOINT, PARTNER, URL, polled
-from harness.peers import CHECKOUT
 from harness.postgres import Postgres
 from harness.sandbox import Process, Sandbox, Word, eventually
 
@@ -16,11 +16,9 @@ ADDRESSES = ["127.0.0.1:8081", "127.0.0.1:8082"]
 
 def runbooks() -> dict[str, list[str]]:
     """The blocks of commands under each heading that has any."""
-    page, found, heading = (CHECKOUT / "docs/runbooks.md").read_text(), dict[str, list[str]](), ""
-    for block, title in re.findall(r"^```sh\n(.*?)```|^#+ ([^\n]+)", page, re.DOTALL | re.MULTILINE):
-        heading = title or heading
-        if block:
-            found.setdefault(heading, []).append(block)
+    found = dict[str, list[str]]()
+    for block in manual.to_run("docs/runbooks.md"):
+        found.setdefault(block.heading, []).append(block.text)
     return found
 
 

@@ -11,10 +11,9 @@ from contextlib import contextmanager
 
 from cryptography import x509
 
-from harness import pki
+from harness import manual, pki
 from harness.bonafide import DOMAIN, Daemon, Server, binary
 from harness.clients import Client, certificate, ids, leaf
-from harness.peers import INTEROP
 from harness.postgres import Postgres, Replicas
 from harness.relay import Relay
 from harness.sandbox import Json, Sandbox, Word, eventually
@@ -30,7 +29,7 @@ class Guide:
 
     def __init__(self, sandbox: Sandbox, spire: SpireServer) -> None:
         self.sandbox = sandbox
-        text = "".join(re.findall(r"```sh\n(.*?)```", (INTEROP.parent / "docs/from-spire.md").read_text(), re.DOTALL))
+        text = "".join(block.text for block in manual.to_run("docs/from-spire.md"))
         for theirs, ours in {
             "prod.example": DOMAIN,
             "0.0.0.0": "127.0.0.1",
