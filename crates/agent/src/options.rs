@@ -118,9 +118,13 @@ impl fmt::Debug for Options {
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SdsOptions {
+    /// The name under which Envoy gets the caller's first X.509-SVID [default: `default`]
     pub default_svid_name: String,
+    /// The name of our own domain's roots [default: `ROOTCA`]
     pub default_bundle_name: String,
+    /// The name of our roots together with those of each federated domain [default: `ALL`]
     pub default_all_bundles_name: String,
+    /// Send roots as plain trusted CAs, in place of Envoy's SPIFFE validator
     pub disable_spiffe_cert_validation: bool,
 }
 

@@ -133,11 +133,14 @@ fn segments(path: &str) -> Result<Vec<Cow<'_, str>>, &'static str> {
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
-    /// Empty means any. `GET` also covers `HEAD`.
+    /// Such as `["GET", "POST"]`. `GET` also covers `HEAD` [default: any]
     #[serde(default)]
     pub methods: Vec<String>,
+    /// `*` is one segment and `**` the rest. `{tenant}` is the resource's tenant, another `{name}` an attribute
     pub path: PathPattern,
+    /// The audience whose policy decides
     pub audience: String,
+    /// The action that the policy is asked about
     pub action: String,
     /// The resource's tenant, where the path has no `{tenant}`.
     pub tenant: Option<String>,

@@ -23,16 +23,25 @@ const MAX_THREADS: usize = 256;
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The agent's socket [default: the variable SPIFFE_ENDPOINT_SOCKET]
     pub(crate) socket: Option<String>,
+    /// Use the identity with this SPIFFE ID [default: the only one]
     pub(crate) id: Option<SpiffeId>,
+    /// Use the identity whose entry has this hint [default: the only one]
     pub(crate) hint: Option<String>,
+    /// Workers, up to 256. Each has its own upstream connections [default: 1]
     pub(crate) threads: usize,
+    /// Open connections over all inbound listeners, and as many again over the outbound ones [default: 20000]
     pub(crate) max_connections: usize,
+    /// A file to append to, or `-` for standard output [default: `-`]
     pub(crate) decision_log: PathBuf,
+    /// Declares that only trusted programs can reach the outbound listeners, as in a pod
     pub(crate) private_network: bool,
     pub observe: ObserveOptions,
     pub(crate) timeouts: Timeouts,
+    /// A listener that verifies each caller, decides its call, and passes it on
     pub(crate) inbound: Vec<Inbound>,
+    /// A listener that adds the proxy's identity to a local program's calls
     pub(crate) outbound: Vec<Outbound>,
 }
 
@@ -57,12 +66,19 @@ impl Default for Config {
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeouts {
+    /// Reaching an upstream, with its name lookup and TLS handshake [default: 5s]
     pub connect: Span,
+    /// A caller's handshake, then its first request's head or, with no certificate, admitted call [default: 10s]
     pub header: Span,
+    /// From the end of a request to the head of its response. gRPC calls are exempt [default: 60s]
     pub response: Span,
+    /// An inbound HTTP connection between calls, until the next one's head is complete [default: 75s]
     pub keep_alive: Span,
+    /// A caller's connection on which nothing moves, also in a call. It may take a quarter longer [default: 10m]
     pub idle: Span,
+    /// An unused connection to an upstream. Keep it below the upstream's own limit [default: 30s]
     pub pool: Span,
+    /// Calls in flight after SIGTERM, or after a reload has taken their listener or route [default: 10s]
     pub shutdown: Span,
 }
 
@@ -87,40 +103,60 @@ pub enum Protocol {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RateLimit {
+    /// Calls a second or, for `tcp`, connections
     pub per_second: NonZeroU32,
+    /// How many may come at once [default: `per_second`]
     pub burst: Option<NonZeroU32>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Inbound {
+    /// `IP:PORT`. It always speaks TLS. Port 0 takes a free one, which is logged
     pub listen: SocketAddr,
+    /// `HOST:PORT` or `unix:///PATH`, without TLS
     pub upstream: Endpoint,
+    /// What the upstream speaks. gRPC needs `http2`. Callers may use either HTTP version [default: `http`]
     #[serde(default)]
     pub protocol: Protocol,
+    /// Also admit callers without a client certificate, by `Authorization: Bearer JWT-SVID`
     #[serde(default)]
     pub accept_jwt: bool,
+    /// Also admit callers without a client certificate, by the static secret of a migration
     #[serde(default)]
     pub accept_secret: bool,
+    /// A limit for each caller's SPIFFE ID, over all its connections
     pub rate_limit: Option<RateLimit>,
+    /// An HTTP listener needs one. The first that matches wins, and a request that none matches is denied
     #[serde(default, rename = "route")]
     pub routes: Arc<Routes>,
+    /// Required for `tcp`: the audience of the call that each connection stands for
     audience: Option<String>,
+    /// Required for `tcp`: that call's action
     action: Option<String>,
+    /// For `tcp`: the tenant of that call's resource
     tenant: Option<String>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Outbound {
+    /// A loopback `IP:PORT`, or `unix:///PATH`. It speaks no TLS. Other addresses need `private_network`
     pub listen: Endpoint,
+    /// The server's `HOST:PORT` or `unix:///PATH`. A name is sent as SNI, and plays no part in the check
     pub upstream: Endpoint,
+    /// The ID that the server must prove. For a foreign one, the proxy's entry must federate with its domain
     pub server_id: SpiffeId,
+    /// What to speak to the server. Local programs may use either HTTP version [default: `http`]
     #[serde(default)]
     pub protocol: Protocol,
+    /// Send a JWT-SVID for this audience in `Authorization`, in place of a client certificate
     pub jwt_audience: Option<String>,
+    /// The migration that says which calls still go with their static secret, and with no identity
     pub migration: Option<String>,
+    /// The local users that may connect [default: the proxy's own; over TCP with `private_network`, anyone]
     pub uids: Option<Vec<u32>>,
+    /// Pass on requests with `Origin`, with a `Sec-Fetch-Site` other than `none`, or for any `Host`
     #[serde(default)]
     pub allow_browsers: bool,
 }

@@ -36,10 +36,13 @@ const MAX_FILE_MIB: u64 = 128;
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
+    /// Gives an identity to the workloads that match
     #[serde(skip_serializing_if = "Vec::is_empty")]
     entry: Vec<Spanned<Entry>>,
+    /// Trusts a foreign domain, one way
     #[serde(skip_serializing_if = "Vec::is_empty")]
     edge: Vec<Spanned<Edge>>,
+    /// Says who may do what at one audience
     #[serde(skip_serializing_if = "Vec::is_empty")]
     policy: Vec<Spanned<PolicySource>>,
 }
@@ -129,37 +132,57 @@ impl<'de> Deserialize<'de> for Moment {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
+    /// The SPIFFE ID, or a template
     id: IdPattern,
+    /// The node or alias on which the workload runs
     parent: SpiffeId,
+    /// What a process must have, all of it, such as `unix:uid:1000`
     selectors: Vec<Selector>,
+    /// A name for the entry itself [default: a new one, or that of the entry with this ID, parent and selectors]
     #[serde(default)]
     entry_id: String,
+    /// The foreign domains whose bundles the workload gets
     #[serde(default, skip_serializing_if = "is_default")]
     federates_with: Vec<TrustDomain>,
+    /// The JWT audiences that it may ask for [default: any]
     #[serde(default, skip_serializing_if = "is_default")]
     audiences: Vec<String>,
+    /// The audiences whose calls it receives, and whose policies its node gets
     #[serde(default, skip_serializing_if = "is_default")]
     serves: Vec<String>,
+    /// DNS names for its X.509-SVID
     #[serde(default, skip_serializing_if = "is_default")]
     dns_names: Vec<String>,
+    /// Tells a workload with several identities what this one is for
     #[serde(default, skip_serializing_if = "is_default")]
     hint: String,
+    /// The highest comes first among a workload's identities [default: 0]
     #[serde(default, skip_serializing_if = "is_default")]
     priority: i32,
+    /// The kinds of SVID that it may get [default: both]
     profiles: Option<Vec<Profile>>,
+    /// Lifetime of its X.509-SVIDs [default: the server's]
     x509_ttl: Option<Length>,
+    /// Lifetime of its JWT-SVIDs [default: the server's]
     jwt_ttl: Option<Length>,
+    /// When it ends, such as `"2030-01-31T12:00:00Z"`. An entry that has expired is not created [default: never]
     expires_at: Option<Moment>,
+    /// Its holder may administer the server
     #[serde(default, skip_serializing_if = "is_default")]
     admin: bool,
+    /// Each JWT-SVID has its own `jti`, and is never cached
     #[serde(default, skip_serializing_if = "is_default")]
     unique_jwt: bool,
+    /// Sign its X.509-SVID only when a workload asks
     #[serde(default, skip_serializing_if = "is_default")]
     no_prefetch: bool,
+    /// Kept for SPIRE's API
     #[serde(default, skip_serializing_if = "is_default")]
     downstream: bool,
+    /// Kept for SPIRE's API
     #[serde(default, skip_serializing_if = "is_default")]
     store_svid: bool,
+    /// Facts that its SVIDs carry, such as `{ tenant = "acme" }`
     #[serde(default, skip_serializing_if = "is_default")]
     attributes: Attributes,
 }
@@ -246,34 +269,54 @@ fn lists(pairs: impl Iterator<Item = (String, String)>) -> Lists {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Assignment {
+    /// The IDs that get the attribute
     prefix: IdPrefix,
+    /// The attribute's name
     name: String,
+    /// Its value
     value: String,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Edge {
+    /// The foreign domain
     trust_domain: TrustDomain,
+    /// Its bundle endpoint [default: none; the bundle is set by hand]
     url: Option<String>,
+    /// How that endpoint is authenticated
     profile: Option<source::Profile>,
+    /// For `https_spiffe`, the endpoint's SPIFFE ID
     endpoint_id: Option<SpiffeId>,
+    /// The partner's continuity key [default: the pin that the edge has learned]
     pin: Option<Fingerprint>,
+    /// For `https_web`, PEM roots [default: the system's]
     web_ca: Option<String>,
+    /// A SPIFFE bundle or PEM roots. With a `url`, it is only used to start from [default: the stored one]
     bundle: Option<String>,
+    /// The same from a file, relative to this one
     #[serde(skip_serializing)]
     bundle_file: Option<String>,
+    /// The ID prefixes that it admits
     allow: Vec<IdPrefix>,
+    /// Its tokens validate for any audience, as under SPIRE
     #[serde(default, skip_serializing_if = "is_default")]
     any_audience: bool,
+    /// The age past which trust in it is stale [default: the server's]
     revocation_bound: Option<Length>,
+    /// The age past which trust in it has expired [default: the server's]
     max_stale: Option<Length>,
+    /// The longest lifetime that is accepted from it [default: the server's]
     max_svid_ttl: Option<Length>,
+    /// When a bundle that is set by hand stops being trusted [default: when its keys run out]
     expires_at: Option<Moment>,
+    /// Each audience with its actions, such as `{ reports-api = ["ReportRead"] }`
     #[serde(default, skip_serializing_if = "is_default")]
     grants: Lists,
+    /// Each attribute with the values that the partner may assert
     #[serde(default, skip_serializing_if = "is_default")]
     allow_attributes: Lists,
+    /// An attribute that we give to the partner's IDs
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     assign_attributes: Vec<Assignment>,
 }
@@ -372,11 +415,15 @@ impl Edge {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct PolicySource {
+    /// The audience whose calls it decides
     audience: String,
+    /// This is the shadow version, which is a table of its own
     #[serde(default, skip_serializing_if = "is_default")]
     shadow: bool,
+    /// The Cedar policy's file, relative to this one
     #[serde(skip_serializing)]
     file: Option<String>,
+    /// The policy itself, in place of `file`. A changed text becomes a new version
     text: Option<String>,
 }
 

@@ -83,7 +83,9 @@ enum Outcome {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Cases {
+    /// The audience of the cases that name none
     audience: Option<String>,
+    /// A call, and the decision that it should get
     #[serde(default)]
     case: Vec<Spanned<Case>>,
 }
@@ -91,19 +93,29 @@ struct Cases {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Case {
+    /// What the report calls this case
     #[serde(default)]
     name: String,
+    /// The audience whose policy decides [default: the file's]
     audience: Option<String>,
+    /// The caller's SPIFFE ID
     caller: SpiffeId,
+    /// The caller's attributes, such as `{ tenant = "acme" }`
     #[serde(default)]
     attributes: Attributes,
+    /// What the caller wants to do
     action: String,
+    /// The resource's tenant
     tenant: Option<String>,
+    /// The resource's other attributes
     #[serde(default)]
     resource_attributes: Attributes,
+    /// Decide as a receiver whose trust has gone stale
     #[serde(default)]
     stale: bool,
+    /// The outcome that the call should have [default: required]
     expect: Option<Outcome>,
+    /// The reason that it should have, such as `not_permitted` [default: any]
     reason: Option<String>,
     #[serde(skip)]
     line: usize,

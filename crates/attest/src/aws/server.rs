@@ -23,17 +23,23 @@ use crate::{
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
+    /// The IDs of the accounts whose instances may join
     accounts: Vec<String>,
     /// Each region with the file of its RSA-2048 certificate.
     regions: BTreeMap<String, PathBuf>,
+    /// Let a node that answers a new challenge join again without `node reopen` [default: true]
     #[serde(default = "yes")]
     rejoin: bool,
+    /// Admit SPIRE's agent, whose evidence could be replayed, once for each node [default: true]
     #[serde(default = "yes")]
     spire_agents: bool,
+    /// Refuse an instance that is not running, and add selectors. Needs `ec2:DescribeInstances` [default: true]
     #[serde(default = "yes")]
     describe_instances: bool,
+    /// With that, refuse an instance whose root volume was attached over 60s from its launch [default: true]
     #[serde(default = "yes")]
     pub(super) check_root_volume: bool,
+    /// With that, add the selector `iamrole`. Needs `iam:GetInstanceProfile` [default: true]
     #[serde(default = "yes")]
     pub(super) role_selectors: bool,
     /// A role's name, which is assumed in each node's account.

@@ -27,13 +27,20 @@ const INTERFACE_API: &str = "2018-10-01";
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct InventoryOptions {
+    /// The machine's tags that become selectors
     #[serde(default)]
     tag_keys: Vec<String>,
+    /// The managed identity or application as which to call [default: the server's managed identity]
     client_id: Option<String>,
+    /// Sign in as `client_id` with this secret
     client_secret_file: Option<PathBuf>,
+    /// Sign in as `client_id` with this token
     federated_token_file: Option<PathBuf>,
+    /// The server's own metadata service [default: `http://169.254.169.254`]
     metadata_url: Option<String>,
+    /// Where to sign in [default: `https://login.microsoftonline.com`]
     login_url: Option<Endpoint>,
+    /// Azure Resource Manager [default: `https://management.azure.com`]
     url: Option<Endpoint>,
 }
 

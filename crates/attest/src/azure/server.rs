@@ -26,18 +26,25 @@ use crate::{
 pub struct Options {
     /// By the name that SPIRE's agent has as its `tenant_domain`.
     tenants: BTreeMap<String, TenantOptions>,
+    /// Let a node that answers a new challenge join again without `node reopen` [default: true]
     #[serde(default = "yes")]
     rejoin: bool,
+    /// PEM or DER files that the document's signer must chain to [default: the system's roots]
     signing_roots: Option<Vec<PathBuf>>,
+    /// The signer's DNS name is this, or below it [default: `metadata.azure.com`]
     signer_name: Option<String>,
+    /// The only hosts from which a missing intermediate is fetched [default: `["www.microsoft.com"]`]
     issuer_hosts: Option<Vec<String>>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct TenantOptions {
+    /// The tenant's ID
     id: Guid,
+    /// The IDs of the subscriptions whose machines may join
     subscriptions: Vec<Guid>,
+    /// Has Azure confirm the tenant, and adds selectors for names, tags and networks. It needs the Reader role
     inventory: Option<InventoryOptions>,
 }
 

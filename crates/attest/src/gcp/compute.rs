@@ -28,12 +28,17 @@ const TOKEN_PATH: &str = "/computeMetadata/v1/instance/service-accounts/default/
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ComputeOptions {
+    /// The instance's labels that become selectors
     #[serde(default)]
     label_keys: Vec<String>,
+    /// The instance's metadata that becomes selectors
     #[serde(default)]
     metadata_keys: Vec<String>,
+    /// The JSON key with which to call [default: call as the server's own instance]
     service_account_file: Option<PathBuf>,
+    /// The server's own metadata service [default: `http://169.254.169.254`]
     metadata_url: Option<String>,
+    /// The Compute Engine API [default: `https://compute.googleapis.com`]
     url: Option<Endpoint>,
 }
 

@@ -24,12 +24,17 @@ const KEYS_URL: &str = "https://www.googleapis.com/oauth2/v3/certs";
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
+    /// The IDs of the projects whose instances may join
     projects: Vec<String>,
+    /// Let a node that answers a new challenge join again without `node reopen` [default: true]
     #[serde(default = "yes")]
     rejoin: bool,
+    /// Admit SPIRE's agent, whose evidence could be replayed, once for each node [default: true]
     #[serde(default = "yes")]
     spire_agents: bool,
+    /// Google's public keys [default: `https://www.googleapis.com/oauth2/v3/certs`]
     keys_url: Option<Endpoint>,
+    /// Adds selectors for tags, labels and metadata. It needs `compute.instances.get`
     compute: Option<ComputeOptions>,
 }
 

@@ -25,15 +25,18 @@ use crate::{
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
+    /// PEM or DER files of the CAs that directly issued the endorsement certificates
     manufacturer_roots: Vec<PathBuf>,
-    /// SHA-256 of the only endorsement keys to admit.
+    /// SHA-256 of the only endorsement keys to admit [default: any of those manufacturers']
     key_hashes: Option<HashSet<Fingerprint>>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DevIdOptions {
+    /// PEM or DER files of the CAs that directly issued the endorsement certificates
     manufacturer_roots: Vec<PathBuf>,
+    /// The roots of the DevID certificates
     devid_roots: Vec<PathBuf>,
 }
 

@@ -47,10 +47,13 @@ pub struct EvidenceOptions {
     /// The private part of that key, as the TPM wrapped it
     #[arg(long, value_name = "FILE")]
     pub tpm_devid_priv: Option<PathBuf>,
+    /// The password of the DevID key
     #[arg(skip)]
     pub tpm_devid_password_file: Option<PathBuf>,
+    /// The password of the TPM's owner hierarchy
     #[arg(skip)]
     pub tpm_owner_password_file: Option<PathBuf>,
+    /// The password of the TPM's endorsement hierarchy
     #[arg(skip)]
     pub tpm_endorsement_password_file: Option<PathBuf>,
     /// Join by proving this PEM certificate chain, in place of a token

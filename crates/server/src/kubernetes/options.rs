@@ -9,17 +9,23 @@ use serde::Deserialize;
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterOptions {
-    /// The agents' service accounts, as NAMESPACE:NAME.
+    /// The agents' service accounts, as NAMESPACE:NAME [default: required]
     pub service_account_allow_list: BTreeSet<String>,
+    /// The agents' tokens must be for one of these. Give each trust domain its own [default: `["spire-server"]`]
     pub audience: Vec<String>,
-    /// Without one, the cluster is the one that the server runs in.
+    /// How to reach and verify the API server [default: the pod's own service account]
     pub kube_config_file: Option<PathBuf>,
+    /// Labels of the node that become node selectors
     pub allowed_node_label_keys: BTreeSet<String>,
+    /// Labels of the agent's pod that become node selectors
     pub allowed_pod_label_keys: BTreeSet<String>,
+    /// Labels that templates may use. List only those that tenants can't set
     pub allowed_namespace_label_keys: BTreeSet<String>,
-    /// NAMESPACE/NAME.
+    /// NAMESPACE/NAME of an existing ConfigMap, in which the server keeps the bundle and an invite current
     pub bundle_config_map: Option<String>,
+    /// Follow pods, nodes and namespaces, for templates and evictions [default: true]
     pub watch: bool,
+    /// How long to sign for pods without word from the API server; at least 3s [default: `revocation_bound`]
     pub max_watch_age: Option<Span>,
 }
 

@@ -15,12 +15,17 @@ use crate::options::Settings;
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AttestorOptions {
+    /// Admits EC2 instances
     aws_iid: Option<aws::Options>,
+    /// Admits Compute Engine instances
     gcp_iit: Option<gcp::Options>,
+    /// Admits Azure virtual machines
     azure_imds: Option<azure::Options>,
+    /// Admits machines by their TPM's endorsement key
     tpm: Option<tpm::Options>,
+    /// Admits machines by a DevID certificate whose key is in their TPM
     tpm_devid: Option<tpm::DevIdOptions>,
-    /// By cluster.
+    /// Admits the nodes of the Kubernetes cluster of this name, by their agents' projected tokens
     #[serde(default)]
     pub k8s_psat: BTreeMap<String, crate::kubernetes::ClusterOptions>,
 }
