@@ -26,6 +26,7 @@ mod proxy_rig;
 mod proxy_service;
 mod receiver;
 mod recovery;
+mod reference;
 mod revocation;
 mod rotation;
 mod sds;
