@@ -199,6 +199,7 @@ def test_a_token_is_judged_alike_through_envoy_and_grpcurl(agent: Agent) -> None
     assert not answer.values("authorization")
 
     call = json.dumps({"token": token, "audience": AUDIENCE, "action": "ReportRead", "tenant": "acme"})
-    grpcurl: list[Word] = [peer("grpcurl") / "grpcurl", "-plaintext", "-d", "@", f"unix://{agent.socket}"]
+    grpcurl: list[Word] = [peer("grpcurl") / "grpcurl", "-plaintext", "-H", "workload.spiffe.io: true", "-d", "@"]
+    grpcurl.append(f"unix://{agent.socket}")
     decision = json.loads(agent.sandbox.run(*grpcurl, "bonafide.v1.Authorizer/Authorize", stdin=call))
     assert (decision["allowed"], decision["spiffeId"]) == (True, agent.server.id("payments"))

@@ -70,7 +70,7 @@ def test_counts_add_up_across_replicas_and_any_of_them_retires(sandbox: Sandbox)
 
         call = json.dumps({"headers": WITH_KEY, "audience": AUDIENCE, "action": "ReportRead", "tenant": "acme"})
         for agent in [*agents, *agents]:
-            door = (f"unix://{agent.socket}", "bonafide.v1.Authorizer/Authorize")
+            door = ("-H", "workload.spiffe.io: true", f"unix://{agent.socket}", "bonafide.v1.Authorizer/Authorize")
             answer = sandbox.run(peer("grpcurl") / "grpcurl", "-plaintext", "-d", "@", *door, stdin=call)
             assert json.loads(answer)["allowed"]
         eventually(lambda: [allowed(server) for server in replicas.servers] == [4] * 3, "the same sum everywhere")

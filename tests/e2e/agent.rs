@@ -256,8 +256,11 @@ async fn trust_goes_stale_and_expires_behind_a_silent_link_and_recovers() {
     let (agent, relay) = server.relayed_agent("/node").await;
     let token = agent.fetch_jwt("api").await.unwrap();
     let mut receiver = TrustReceiver::new(clock::uptime());
-    let mut updates =
-        LocalClient::new(agent.channel().await).watch_trust(WatchTrustRequest {}).await.unwrap().into_inner();
+    let mut updates = LocalClient::with_interceptor(agent.channel().await, SecurityHeader)
+        .watch_trust(WatchTrustRequest {})
+        .await
+        .unwrap()
+        .into_inner();
     let mut receiver_sees = async |wanted| {
         // Without pauses: a message that waits to be read grows old.
         let read = async {
@@ -331,4 +334,23 @@ async fn a_revoked_node_serves_nothing_until_that_is_lifted() {
     agent.wait_for_svid(WEB).await;
     assert!(agent.validate_jwt(&token, "api").await.unwrap_err().message().contains("revoked"));
     assert_eq!(agent.validate_jwt(&agent.fetch_jwt("api").await.unwrap(), "api").await.unwrap(), WEB);
+}
+
+#[tokio::test]
+async fn no_request_fails_while_the_nodes_own_svid_is_renewed() {
+    let server = server("--x509-ttl 6s").await;
+    let agent = server.agent("/node").await;
+    let serial = async || server.admin("node list").json().await[0]["serial"].clone();
+    let renewed = async {
+        let first = serial().await;
+        eventually("the node has a new SVID", async || serial().await != first).await;
+    };
+    // No audience comes twice, so each token needs the server.
+    let ask = async {
+        for audience in 0_u32.. {
+            agent.fetch_jwt(&audience.to_string()).await.unwrap();
+        }
+    };
+    tokio::select! { () = renewed => {} () = ask => {} }
+    agent.fetch_jwt("last").await.unwrap();
 }

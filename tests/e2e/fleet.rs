@@ -125,3 +125,29 @@ async fn an_overloaded_server_renews_and_revokes_and_turns_the_rest_away() {
     assert!(refusals.iter().all(|status| status.code() == Code::Unavailable && busy::is_busy(status)));
     list_unread(server.admin_channel().await).await.unwrap();
 }
+
+#[tokio::test]
+async fn after_an_outage_a_lone_address_is_dialled_again_in_case_it_is_a_load_balancers() {
+    let server = Server::start("a.test", "--revocation-bound 1s").await;
+    let (agent, balancer) = server.relayed_agent("/node").await;
+    let before = connections(&agent).len();
+    balancer.reset();
+    balancer.restore();
+    eventually("it returns, and later dials once more", async || connections(&agent).len() >= before + 2).await;
+    assert_resumed(connections(&agent).last().unwrap());
+}
+
+#[tokio::test]
+async fn an_entry_that_is_made_again_under_its_id_and_revision_reaches_an_agent_that_was_away() {
+    let server = Server::start("a.test", "").await;
+    server.create_entry("/web", "/node", "--entry-id same").await;
+    let (agent, relay) = server.relayed_agent("/node").await;
+    agent.fetch_jwt("api").await.unwrap();
+    relay.reset();
+    server.delete_entry("same").await;
+    server.create_entry("/db", "/node", "--entry-id same").await;
+    relay.restore();
+    agent.wait_for_svid("spiffe://a.test/db").await;
+    let token = agent.fetch_jwt("api").await.unwrap();
+    assert_eq!(agent.validate_jwt(&token, "api").await.unwrap(), "spiffe://a.test/db");
+}

@@ -5,6 +5,7 @@ mod agent;
 mod apply;
 mod broker;
 mod commands;
+mod conformance;
 mod doors;
 mod durability;
 mod exec;

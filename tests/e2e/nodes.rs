@@ -367,3 +367,39 @@ async fn agents_are_filtered_masked_and_paged() {
         assert_eq!(counted.into_inner().count as usize, expected.len());
     }
 }
+
+#[tokio::test]
+async fn x509pop_judges_the_size_of_every_key_before_any_signature() {
+    /// Only its size matters, so it needs no private half.
+    struct RsaKey(Vec<u8>);
+    impl rcgen::PublicKeyData for RsaKey {
+        fn der_bytes(&self) -> &[u8] {
+            &self.0
+        }
+        fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+            &rcgen::PKCS_RSA_SHA256
+        }
+    }
+    // A modulus of 16,384 bits, and the exponent 65,537.
+    let huge = RsaKey([&[0x30, 0x82, 8, 10, 2, 0x82, 8, 1, 0][..], &[0xff; 2048], &[2, 3, 1, 0, 1]].concat());
+    let site = Site::start().await;
+    let huge = named("huge", KeyUsagePurpose::DigitalSignature).signed_by(&huge, &site.root).unwrap().der().to_vec();
+    for chain in [vec![huge.clone()], [site.host("web").chain, vec![huge]].concat()] {
+        let host = Host { chain, key: new_key() };
+        let status = site.attest_with(Make::Spire, &host, |_| panic!("it was challenged")).await.err().unwrap();
+        assert!(status.code() == Code::InvalidArgument && status.message().contains("2048 to 8192"), "{status:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_evicted_node_takes_its_selectors_with_it() {
+    let site = Site::start().await;
+    let alias = "--id spiffe://a.test/webs --parent spiffe://a.test/spire/server --selector x509pop:subject:cn:web";
+    site.server.admin(format!("entry create {alias}")).ok().await;
+    let id = leaf(&site.attest(Make::Bonafide, &site.host("web")).await.unwrap()).id;
+    site.server.admin(["node", "evict", id.as_str()]).ok().await;
+
+    // Were the first node still found by its selectors, the alias would name two.
+    let successor = leaf(&site.attest(Make::Bonafide, &site.host("web")).await.unwrap()).id;
+    assert_eq!(site.server.admin("node show spiffe://a.test/webs").json().await["id"], successor.as_str());
+}

@@ -271,3 +271,23 @@ async fn status_prints_the_bound_for_each_kind_of_receiver_and_each_edge() {
     assert_eq!(["a.test", "b.test", "c.test"].map(minutes), [vec![2, 20, 30, 1], vec![1, 20, 120], vec![65, 2, 60]]);
     assert!(server.admin("status").ok().await.contains("single replica"));
 }
+
+#[tokio::test]
+async fn the_longest_ids_work_and_a_revocation_tells_them_apart_by_case() {
+    let server = Server::start("a.test", "").await;
+    let [lower, upper] = ["x", "X"].map(|letter| format!("/{}", letter.repeat(2048 - "spiffe://a.test/".len())));
+    for path in [&lower, &upper] {
+        server.create_entry(path, "/node", "").await;
+    }
+    let agent = server.agent("/node").await;
+    let (revoked, kept) =
+        (agent.wait_for_svid(&server.id(&lower)).await, agent.wait_for_svid(&server.id(&upper)).await);
+    server.admin(["revoke", "id", &server.id(&lower)]).ok().await;
+    let listed = async || {
+        let served = agent.fetch_x509().await.ok()?;
+        Some((serials(&served.crl[0], &kept.bundle), served.svids)).filter(|(serials, _)| !serials.is_empty())
+    };
+    assert_eq!(eventually("the CRL lists it", listed).await, (vec![leaf_of(&revoked).serial], vec![kept]));
+    let token = agent.fetch_jwt(API).await.unwrap();
+    assert_eq!(agent.validate_jwt(&token, API).await.unwrap(), server.id(&upper));
+}

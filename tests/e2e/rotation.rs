@@ -400,3 +400,30 @@ async fn a_node_that_hangs_holds_a_step_until_its_deadline_and_a_lease_is_renewe
     let root = bundle(&server).await.x509_der();
     eventually("it catches up", async || agent.wait_for_svid(&server.id("/app")).await.bundle == root).await;
 }
+
+#[tokio::test]
+async fn a_new_key_waits_three_refresh_hints_and_both_issuers_have_a_crl_that_outlasts_any_svid() {
+    use x509_parser::{pem::Pem, prelude::FromDer, revocation_list::CertificateRevocationList};
+
+    let server = Server::start("a.test", "--refresh-hint 100s --max-svid-ttl 72h").await;
+    let (before, began) = (bundle(&server).await, std::time::SystemTime::now());
+    server.admin("rotate x509 --skip-prompt").ok().await;
+    let (publishing, published) = (key(&server, "x509").await, bundle(&server).await);
+    assert_eq!((versions(&publishing), published.sequence), (json!([1, 1, [1, 2]]), before.sequence + 1));
+    let waits = publishing["rotation"]["waits_for"].as_array().unwrap();
+    let notice = waits.iter().find(|wait| wait["what"].as_str().unwrap().contains("outside verifiers")).unwrap();
+    let until = humantime::parse_rfc3339(notice["until"].as_str().unwrap()).unwrap();
+    // Times are stated in whole seconds.
+    assert!(until.duration_since(began).unwrap().as_secs() >= 299, "{notice}");
+
+    let has_both = async || Some(server.get("/crl.pem").await.1).filter(|text| text.matches("BEGIN").count() == 2);
+    let text = eventually("the new issuer has a CRL", has_both).await;
+    let lists: Vec<_> = Pem::iter_from_buffer(text.as_bytes()).map(|block| block.unwrap().contents).collect();
+    assert_eq!(published.x509_authorities.len(), 2);
+    for root in &published.x509_authorities {
+        let root = x509::parse(root.der()).unwrap();
+        let mut parsed = lists.iter().map(|der| CertificateRevocationList::from_der(der).unwrap().1);
+        let own = parsed.find(|list| list.verify_signature(root.public_key()).is_ok()).unwrap();
+        assert!(own.next_update().unwrap().timestamp() > clock::now().unix() + 72 * 3600);
+    }
+}

@@ -438,3 +438,48 @@ async fn a_client_that_resets_its_calls_faster_than_they_are_taken_is_dropped_an
     assert!(answer.ends_with(b"too_many_resets"), "{answer:?}");
     server.admin("status").ok().await;
 }
+
+#[tokio::test]
+async fn appends_lose_no_key_while_rotations_withdraw_others() {
+    let server = Server::start("a.test", "").await;
+    let (mut client, before) = (BundleClient::new(server.admin_channel().await), bundle_of(&server).await);
+    let (is_rotating, mut appended) = (std::cell::Cell::new(true), Vec::new());
+    let rotate = async {
+        for _ in 0..3 {
+            server.admin("rotate jwt --emergency --wait --skip-prompt").ok().await;
+        }
+        is_rotating.set(false);
+    };
+    let append = async {
+        while is_rotating.get() && appended.len() < 200 {
+            let (key_id, public_key) = (format!("key-{}", appended.len()), PrivateKey::generate().unwrap().spki());
+            let jwt_authorities = vec![types::JwtKey { key_id: key_id.clone(), public_key, ..Default::default() }];
+            client.append_bundle(AppendBundleRequest { jwt_authorities, ..Default::default() }).await.unwrap();
+            appended.push(key_id);
+        }
+    };
+    tokio::join!(rotate, append);
+    let after = bundle_of(&server).await;
+    assert!(appended.iter().all(|key_id| after.jwt_authority(key_id).is_some()));
+    assert!(after.jwt_authority(&before.jwt_authorities[0].key_id).is_none());
+    assert_eq!(after.jwt_authorities.len(), appended.len() + 1);
+    assert!(after.sequence >= before.sequence + appended.len() as u64 + 3);
+}
+
+#[tokio::test]
+async fn a_zero_negative_or_overflowing_lifetime_is_refused_or_bounded() {
+    let server = Server::start("a.test", "--x509-ttl 10m --max-svid-ttl 1h").await;
+    let lasting = |name, ttl| types::Entry { x509_svid_ttl: ttl, jwt_svid_ttl: ttl, ..wire_entry(name, "/node") };
+    let entries = vec![lasting("least", i32::MIN), lasting("zero", 0), lasting("most", i32::MAX)];
+    let results = create(&server.admin_channel().await, entries).await.unwrap();
+    assert_eq!(codes(&results), [Code::InvalidArgument, Code::Ok, Code::Ok]);
+
+    let (node, csr) = (Node::join(&server, Make::Spire, "/node").await, PrivateKey::generate().unwrap().csr().unwrap());
+    let lifetime = |leaf: x509::Leaf| leaf.not_after - leaf.not_before - 300;
+    let signed = node.remote.sign_x509(Make::Spire, &["zero", "most"], &csr).await.unwrap();
+    let signed = signed.into_iter().map(|der| lifetime(x509::Leaf::parse(&der.unwrap()).unwrap()));
+    assert_eq!(signed.collect::<Vec<_>>(), [600, 3600]);
+    for (ttl, expected) in [(i32::MIN, 600), (0, 600), (1, 5), (i32::MAX, 3600)] {
+        assert_eq!(lifetime(leaf(&mint(&server, "spiffe://a.test/web", ttl).await.unwrap())), expected, "{ttl}");
+    }
+}

@@ -92,7 +92,11 @@ async fn every_call_needs_the_header_and_an_identity() {
         code(client.fetch_jwt_bundles(JwtBundlesRequest {}).await),
         code(node.agent.fetch_jwt("api").await),
         code(node.agent.validate_jwt("a.b.c", "api").await),
-        code(LocalClient::new(node.agent.channel().await).watch_trust(v1::WatchTrustRequest {}).await),
+        code(
+            LocalClient::with_interceptor(node.agent.channel().await, SecurityHeader)
+                .watch_trust(v1::WatchTrustRequest {})
+                .await,
+        ),
     ];
     assert_eq!(codes, [Code::PermissionDenied; 6]);
     assert_eq!(
@@ -270,7 +274,7 @@ async fn the_program_is_attested_by_path_and_hash_and_explain_says_what_is_missi
     let for_another_program = node.agent.workload("svid fetch x509").ok().await;
     assert!(for_another_program.contains("/by-gid") && !for_another_program.contains("/exact"));
 
-    let mut local = LocalClient::new(node.agent.channel().await);
+    let mut local = LocalClient::with_interceptor(node.agent.channel().await, SecurityHeader);
     let answer = local.explain(ExplainRequest { pid: std::process::id().cast_signed() }).await.unwrap().into_inner();
     assert!([path, hash, own_uid_selector()].iter().all(|one| answer.selectors.contains(one)), "{answer:?}");
     assert_eq!((answer.matches.len(), answer.nearest.len(), answer.problems.len()), (2, 1, 0), "{answer:?}");
@@ -369,4 +373,15 @@ async fn both_versions_of_reflection_list_the_workload_api() {
         assert!(listing.contains("SpiffeWorkloadAPI") && listing.contains("bonafide.v1.Local"), "{listing}");
         assert!(!listing.contains("bonafide.v1.Admin"), "{listing}");
     }
+}
+
+#[tokio::test]
+async fn an_edited_lifetime_reaches_an_open_stream_as_a_new_svid() {
+    let node = Node::start("", "").await;
+    let web = node.entry("/web", "").await;
+    let mut stream = node.agent.x509_stream().await.unwrap();
+    let before = leaf_of(&next_svid(&mut stream).await);
+    node.server.admin(["entry", "update", &web, "--x509-ttl", "2h"]).ok().await;
+    let after = leaf_of(&next_svid(&mut stream).await);
+    assert_eq!([before, after].map(|leaf| leaf.not_after - leaf.not_before - 300), [900, 7200]);
 }

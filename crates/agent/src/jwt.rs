@@ -234,4 +234,29 @@ mod tests {
         let keys = [key(&["a", "b"]), key(&["ab"]), key(&["a,b"]), key(&["a\0b"]), key(&["a", "", "b"]), key(&["a"])];
         assert_eq!(keys.iter().collect::<std::collections::HashSet<_>>().len(), keys.len());
     }
+
+    #[test]
+    fn each_hit_is_checked_against_revocations_without_waiting_for_a_sweep() {
+        use bonafide_core::{Bundle, JwtAuthority, PublicKey, Revocation, Target};
+
+        let key = PublicKey::from_spki(&bonafide_tls::PrivateKey::generate().unwrap().spki()).unwrap();
+        let jwt_authorities = vec![JwtAuthority { key_id: "k".into(), key, expires_at: None, stamping: true }];
+        let trust = Trust::of_bundle("a.test".parse().unwrap(), Bundle { jwt_authorities, ..Bundle::default() }.into());
+        let wish = Wish::new(crate::entries::tests::entry("web", &[]).into(), ["api".to_owned()].into());
+        let (mut tokens, now, name) = (Tokens::default(), clock::now(), CredentialName::Token(jws::fingerprint("t")));
+        tokens.keep(Token {
+            text: "t".into(),
+            wish: wish.clone(),
+            stamp: Stamp { revision: 1, node: 7 },
+            name,
+            key_id: "k".into(),
+            lifetime: Lifetime::new(now.unix(), now.unix() + 300, now),
+            asked: true,
+        });
+        for target in [Target::Id(wish.entry.spiffe_id.clone()), Target::Node(7), Target::Credential(name)] {
+            let mut later = trust.clone();
+            later.local.revocations = Arc::new([Revocation { target, revision: 2 }].into_iter().collect());
+            assert_eq!([&trust, &later].map(|trust| tokens.cached(&wish, trust, now)), [Some("t".to_owned()), None]);
+        }
+    }
 }

@@ -124,6 +124,20 @@ mod tests {
     }
 
     #[test]
+    fn a_file_is_replaced_whole_or_not_at_all() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, reader) = (directory.path().join("key"), directory.path().join("reader"));
+        write_private(&path, b"old").unwrap();
+        let failed: anyhow::Result<()> = replace(&path, 0o600, |_| anyhow::bail!("the disk is full"));
+        assert!(failed.is_err() && read(&path).unwrap() == b"old");
+
+        // The link shows what a reader has that opened the file before.
+        fs::hard_link(&path, &reader).unwrap();
+        write_private(&path, b"new").unwrap();
+        assert_eq!([read(&reader).unwrap(), read(&path).unwrap()], [b"old", b"new"]);
+    }
+
+    #[test]
     fn a_directory_that_others_can_write_is_refused() {
         let directory = tempfile::tempdir().unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o1777)).unwrap();

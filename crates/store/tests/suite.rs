@@ -103,6 +103,26 @@ fn commits_survive_reopening_and_keys_keep_their_case_and_every_character() {
 }
 
 #[test]
+fn a_commit_during_a_load_is_not_in_it_and_is_followed_afterwards() {
+    let database = Database::new();
+    let mut starting = database.open();
+    let before = ["a", "b", "c"].map(|key| change(key, Some("1")));
+    let meanwhile = vec![change("a", Some("2")), change("c", None), change("d", Some("2"))];
+    let (first, mut loaded) = (commit(&mut database.open(), START(), before.to_vec()), Vec::new());
+    let each = |kind, key: &str, value: &[u8]| {
+        if loaded.is_empty() {
+            std::thread::scope(|scope| _ = scope.spawn(|| commit(&mut database.open(), first, meanwhile.clone())));
+        }
+        loaded.push(Change { kind, key: key.into(), value: Some(value.into()) });
+        Ok::<_, StoreError>(())
+    };
+    assert_eq!(starting.load(each).unwrap(), first);
+    assert_eq!(loaded, before);
+    let followed = starting.follow(first).unwrap().changes;
+    assert!(followed.len() == 3 && meanwhile.iter().all(|one| followed.contains(one)), "{followed:?}");
+}
+
+#[test]
 fn the_last_change_to_a_record_in_a_commit_wins() {
     let database = Database::new();
     let mut store = database.open();

@@ -89,3 +89,19 @@ async fn oidc_discovery_leads_to_the_keys_that_sign_tokens() {
     let claims: Value = serde_json::from_slice(&jws::Unverified::parse(&token).unwrap().payload).unwrap();
     assert_eq!(claims["iss"], ISSUER);
 }
+
+#[tokio::test]
+async fn the_endpoint_outlasts_the_removal_of_its_own_key() {
+    let server = federating("a.test", "").await;
+    let served = async || {
+        let (response, certificate) = request(server.federation_address(), "GET /", "").await.unwrap();
+        (Bundle::from_json(&response.body).unwrap(), bonafide_core::x509::split(&certificate).unwrap())
+    };
+    let (before, old_chain) = served().await;
+    server.admin("rotate x509 --emergency --wait --skip-prompt").ok().await;
+    let (after, chain) = served().await;
+    assert!(after.sequence > before.sequence);
+    let trust = Trust::of_bundle("a.test".parse().unwrap(), after.into());
+    let verify = |chain| bonafide_core::verify_x509(chain, bonafide_core::Side::Server, &trust, clock::now());
+    assert!(verify(&chain[..]).unwrap().id().is_server() && verify(&old_chain[..]).is_err());
+}

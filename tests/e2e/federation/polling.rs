@@ -135,7 +135,13 @@ async fn redirects_stay_on_authenticated_https_and_are_not_remembered() {
     target.present(&Keys::new(), None);
     target.send_bundle(&keys.bundle(4));
     let plain = target.url().replace("https", "http");
-    for (url, error) in [(target.url(), "certificate"), (plain, "scheme"), (partner.url(), "too many redirects")] {
+    let with_user = partner.url().replace("://", "://user@");
+    for (url, error) in [
+        (target.url(), "certificate"),
+        (plain, "scheme"),
+        (with_user, "no user or password"),
+        (partner.url(), "too many redirects"),
+    ] {
         redirect(&url);
         assert_refused(refresh(&server, "b.test").await, error);
     }
@@ -172,4 +178,40 @@ async fn the_spiffe_profile_checks_the_exact_id_against_the_latest_bundle_and_ne
     server.admin(&repin).ok().await;
     assert_refused(refresh(&server, "b.test").await, "certificate");
     assert_eq!(edge(&server, "b.test").await["state"], "expired");
+}
+
+#[tokio::test]
+async fn an_endpoint_in_another_domain_is_checked_with_that_domains_bundle_after_a_redirect_too() {
+    const HOST_ID: &str = "spiffe://host.test/bundles";
+    let (server, host, served) = (Server::start("a.test", "").await, Keys::new(), Keys::new());
+    let (partner, target) = (StandIn::start(&host, Some(HOST_ID)).await, StandIn::start(&host, Some(HOST_ID)).await);
+    partner.send_bundle(&served.bundle(1));
+    add(&server, "b.test", &partner).args(["--profile", "https_spiffe", "--endpoint-id", HOST_ID]).ok().await;
+    assert_refused(refresh(&server, "b.test").await, "no bundle of host.test");
+
+    let add_host = server.admin("federation add --trust-domain host.test --allow spiffe://host.test --bundle");
+    add_host.arg(write_file(&server, "host.pem", host.root_pem())).ok().await;
+    refresh(&server, "b.test").await.unwrap();
+    let roots = server.admin("bundle show --trust-domain b.test").ok().await;
+    assert_eq!(roots, served.root_pem().trim());
+
+    target.send_bundle(&served.bundle(2));
+    partner.send(Response::new(307, "").with("location", &target.url()));
+    refresh(&server, "b.test").await.unwrap();
+    for (keys, id) in [(&host, Some("spiffe://host.test/other")), (&host, None), (&served, Some(HOST_ID))] {
+        target.present(keys, id);
+        assert_refused(refresh(&server, "b.test").await, "certificate");
+    }
+    assert_eq!(held(&server).await[0], 2);
+}
+
+#[tokio::test]
+async fn an_edge_needs_a_domain_a_profile_and_an_https_url_without_a_user() {
+    let server = Server::start("a.test", "").await;
+    let add = |flags: &str| server.admin(format!("federation add --allow spiffe://b.test {flags}")).run();
+    for (url, cause) in [("http://127.0.0.1:1/", "https://"), ("https://me:s3cret@127.0.0.1:1/", "no user")] {
+        add(&format!("--trust-domain b.test --profile https_web --url {url}")).await.fails(1, cause);
+    }
+    add("--trust-domain b.test --url https://127.0.0.1:1/").await.fails(2, "--profile");
+    add("--profile https_web --url https://127.0.0.1:1/").await.fails(2, "--trust-domain");
 }

@@ -30,6 +30,8 @@ struct World {
     /// A watch can't start from before this version.
     compacted: usize,
     is_down: bool,
+    /// The names of the objects that were patched. A patch changes nothing.
+    patched: std::sync::Mutex<Vec<String>>,
 }
 
 impl World {
@@ -156,6 +158,10 @@ impl ApiServer {
         self.record(collection, "DELETED", object);
     }
 
+    pub fn was_patched(&self, name: &str) -> bool {
+        self.world.borrow().patched.lock().unwrap().iter().any(|patched| patched == name)
+    }
+
     pub fn stop(&self) {
         self.world.send_modify(|world| world.is_down = true);
     }
@@ -203,6 +209,9 @@ async fn answer(acceptor: TlsAcceptor, stream: TcpStream, mut world: watch::Rece
             }
         }
         return stream.shutdown().await;
+    }
+    if let ("PATCH", Some(name)) = (words[0], path.last()) {
+        world.borrow().patched.lock().unwrap().push((*name).to_owned());
     }
     let answer = match (&*world.borrow(), &path[..]) {
         (world, _) if world.is_down => failure(503),

@@ -2,4 +2,5 @@
 
 mod api_server;
 mod nodes;
+mod secrets;
 mod templates;

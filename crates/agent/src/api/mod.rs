@@ -187,7 +187,10 @@ impl Api {
         };
         let sds = || SecretDiscoveryServiceServer::from_arc(session.clone()).max_decoding_message_size(MAX_ENVOY_BYTES);
         match service {
-            WORKLOAD if request.headers().get(SECURITY_HEADER).is_none_or(|value| value != "true") => {
+            // Envoy's two services and reflection go without it, since their clients know nothing of SPIFFE.
+            WORKLOAD | LOCAL | AUTHORIZER
+                if request.headers().get(SECURITY_HEADER).is_none_or(|value| value != "true") =>
+            {
                 grpc::refuse(Status::invalid_argument("security header missing from request: workload.spiffe.io: true"))
             }
             WORKLOAD if method == "ValidateJWTSVID" => workload(MAX_VALIDATE_BYTES).call(large(request)),

@@ -185,4 +185,18 @@ mod tests {
         stream.read_exact(&mut [0; 1]).await.unwrap();
         assert!(caller.image().await.is_ok());
     }
+
+    #[tokio::test]
+    async fn nothing_is_learned_of_a_process_that_has_exited_meanwhile() {
+        use crate::attest::Attestor;
+
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let [early, late] = [child.id(); 2].map(|pid| Caller::of_pid(pid.cast_signed()).unwrap());
+        let attestor = Attestor::new(&Default::default()).unwrap();
+        assert_eq!(attestor.consult(&early, Source::Names).await, Ok(()));
+
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(attestor.consult(&late, Source::Names).await.unwrap_err().contains("has exited"));
+        assert!(late.facts().lacks(Source::Names));
+    }
 }

@@ -12,7 +12,10 @@ use bonafide_core::{
     time::{millis, seconds},
 };
 use bonafide_tls::{Authorizer, IdentitySource, ServerVerifier, UnknownServer, clock};
-use reqwest::{Client, Response, StatusCode, Url, header};
+use reqwest::{
+    Client, Response, StatusCode, Url, header,
+    redirect::{Action, Attempt, Policy},
+};
 use rustls::{
     RootCertStore,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
@@ -67,12 +70,20 @@ pub struct Answer {
     pub skew_ms: Option<i64>,
 }
 
+/// A target must be a valid endpoint URL itself. The client's `https_only` sees to its scheme.
+fn judge_redirect(attempt: Attempt<'_>) -> Action {
+    if !attempt.url().username().is_empty() || attempt.url().password().is_some() {
+        return attempt.error("a redirect's URL must hold no user or password");
+    }
+    Policy::limited(MAX_REDIRECTS).redirect(attempt)
+}
+
 fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<Client, PollError> {
     let config = bonafide_tls::client_config(verifier, IdentitySource::fixed(None), true);
     let mut config = config.map_err(|error| PollError::new("setup", error))?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     let builder = Client::builder().tls_backend_preconfigured(config).https_only(true).referer(false);
-    Ok(builder.redirect(reqwest::redirect::Policy::limited(MAX_REDIRECTS)).user_agent("bonafide").build()?)
+    Ok(builder.redirect(Policy::custom(judge_redirect)).user_agent("bonafide").build()?)
 }
 
 /// A client that believes nothing of the server, for statements under a pinned key.
