@@ -18,23 +18,21 @@ use crate::system::{Programs, System};
 pub struct Conditions {
     ours: String,
     peers: Vec<(System, String)>,
-    hardware: String,
+    pub hardware: String,
 }
 
 impl Conditions {
     pub fn text(&self, systems: &[System]) -> String {
         let peers = self.peers.iter().filter(|(system, _)| systems.contains(system));
-        let programs = peers.fold(self.ours.clone(), |programs, (_, version)| format!("{programs}, {version}"));
-        format!("{programs}.\n{}.", self.hardware)
+        peers.fold(self.ours.clone(), |programs, (_, version)| format!("{programs}, {version}"))
     }
 }
 
 pub fn conditions(programs: &Programs) -> Result<Conditions> {
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let date = now.split('T').next().unwrap_or_default();
-    let bonafide = first_line(Command::new(&programs.bonafide).arg("--version"))?;
     let commit = first_line(Command::new("git").args(["describe", "--always", "--dirty"]));
-    let commit = commit.map_or(String::new(), |commit| format!(" (commit {commit})"));
+    let commit = commit.map_or(String::new(), |commit| format!(", commit {commit}"));
     let mut peers = Vec::new();
     if !programs.spire.as_os_str().is_empty() {
         let spire = first_line(Command::new(programs.spire.join("spire-server")).arg("--version"))?;
@@ -52,7 +50,7 @@ pub fn conditions(programs: &Programs) -> Result<Conditions> {
     let kernel = first_line(Command::new("uname").arg("-sr"))?;
     let files = first_line(Command::new("findmnt").args(["-no", "FSTYPE", "--target"]).arg(env::temp_dir()))?;
     Ok(Conditions {
-        ours: format!("Measured on {date}: {bonafide}{commit}"),
+        ours: format!("{date}{commit}"),
         peers,
         hardware: format!("{cores} cores ({processor}), {memory:.0} GiB, {kernel}, data on {files}"),
     })

@@ -32,11 +32,11 @@ const DOCUMENT: &str = "docs/performance.md";
 const SCENARIO_LIMIT: Duration = Duration::from_mins(3);
 const FLEET_LIMIT: Duration = Duration::from_mins(30);
 
-/// Measures Bonafide beside SPIRE and other proxies. Without options, rewrites the tables in docs/performance.md.
+/// Measures Bonafide beside SPIRE and other proxies. Without options, rewrites the table in docs/performance.md.
 #[derive(Parser)]
 #[command(bin_name = "bench/run")]
 struct Options {
-    /// Measure and rewrite only these tables
+    /// Measure and rewrite only these parts of the table
     #[arg(long, value_delimiter = ',', conflicts_with_all = ["only", "systems"])]
     section: Vec<Section>,
     /// Only the rows whose name contains one of these
@@ -80,8 +80,8 @@ async fn benchmark(options: Options) -> Result<()> {
     if let Some(socket) = &options.first_svid {
         return scenarios::kubernetes::call(socket).await;
     }
-    let mut lines = row::choose(scenarios::ALL.iter().flat_map(|scenario| scenario.rows), &options.only)?;
-    lines.retain(|line| options.section.is_empty() || options.section.contains(&Section::of(line)));
+    let mut lines = row::choose(Section::all_scenarios().flat_map(|(_, scenario)| scenario.rows), &options.only)?;
+    lines.retain(|line| options.section.is_empty() || options.section.iter().any(|section| section.holds(line)));
     if options.list {
         lines.iter().for_each(|line| println!("{:32}{}", line.name(), line.row.label));
         return Ok(());
@@ -89,23 +89,28 @@ async fn benchmark(options: Options) -> Result<()> {
     let rewrites = options.only.is_empty() && options.systems.is_empty();
     let mut systems = System::value_variants().to_vec();
     systems.retain(|system| options.systems.is_empty() || options.systems.contains(system));
-    systems.retain(|system| lines.iter().any(|line| Section::of(line).systems().contains(system)));
+    let is_chosen = |section: &&Section| lines.iter().any(|line| section.holds(line));
+    let sections: Vec<_> = Section::value_variants().iter().filter(is_chosen).collect();
+    systems.retain(|system| sections.iter().any(|section| section.systems().contains(system)));
     let programs = Programs::find(options.bonafide, options.spire, &systems)?;
     let conditions = rewrites.then(|| machine::conditions(&programs)).transpose()?;
     machine::allow_many_connections()?;
 
-    let figures =
-        measure(&lines, &systems, &programs, &options.fleet, options.loop_seconds.map(Duration::from_secs)).await?;
-    ensure!(!figures.is_empty(), "the chosen rows are not measured on the chosen systems");
-    for &section in Section::value_variants() {
-        let Some(table) = section.table(&lines, &figures) else { continue };
-        println!("{table}\n");
+    let looping = options.loop_seconds.map(Duration::from_secs);
+    for &section in sections {
+        let lines: Vec<_> = lines.iter().copied().filter(|line| section.holds(line)).collect();
+        let figures = measure(&lines, &systems, &programs, &options.fleet, looping).await?;
+        ensure!(!figures.is_empty(), "the chosen rows of {section:?} are not measured on the chosen systems");
+        let findings: Vec<_> = lines.iter().flat_map(|&line| section.findings(line, &figures)).collect();
+        let measured = conditions.as_ref().map(|conditions| conditions.text(section.systems()));
+        let part = report::part(section.title(), &measured.unwrap_or_default(), &findings);
+        println!("{}\n{part}", report::HEADER);
         if let Some(conditions) = &conditions {
-            let results = format!("{}\n\n{table}", conditions.text(section.systems()));
             let document = std::fs::read_to_string(DOCUMENT).context(DOCUMENT)?;
-            let document = report::replace_results(&document, section.begin(), &results).context(DOCUMENT)?;
+            let document = report::replace_part(&document, section.title(), &part).context(DOCUMENT)?;
+            let document = report::replace_machine(&document, &conditions.hardware).context(DOCUMENT)?;
             std::fs::write(DOCUMENT, document).context(DOCUMENT)?;
-            eprintln!("wrote that table to {DOCUMENT}");
+            eprintln!("wrote that part to {DOCUMENT}");
         }
     }
     Ok(())
@@ -120,11 +125,14 @@ async fn measure(
     looping: Option<Duration>,
 ) -> Result<Figures> {
     let mut figures = Figures::new();
-    for scenario in scenarios::ALL {
+    for (section, scenario) in Section::all_scenarios() {
         let lines: Vec<_> = lines.iter().copied().filter(|line| scenario.rows.contains(line.row)).collect();
         let Some(first) = lines.first() else { continue };
-        let section = Section::of(first);
-        let limit = if matches!(section, Section::Fleet | Section::Backup) { FLEET_LIMIT } else { SCENARIO_LIMIT };
+        let limit = match section {
+            Section::Fleet | Section::Backup => FLEET_LIMIT,
+            Section::Soak => SCENARIO_LIMIT + fleet.soak,
+            _ => SCENARIO_LIMIT,
+        };
         let limit = limit + looping.unwrap_or_default() * u32::try_from(lines.len())?;
         let systems: Vec<_> = systems.iter().copied().filter(|system| section.systems().contains(system)).collect();
         // The proxies share one run, on a Bonafide deployment, and so do the systems on one cluster.

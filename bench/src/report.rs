@@ -9,9 +9,11 @@ use crate::{
     system::System,
 };
 
-pub const BEGIN: &str = "<!-- bench/run writes from here -->";
-const END: &str = "<!-- to here -->";
-pub const NOTHING: &str = "–";
+pub const HEADER: &str =
+    "| Cost | Bonafide | Beside | Ratio | Target | Result |\n| --- | ---: | --- | --- | --- | --- |";
+const HEADING: &str = "| **";
+const MACHINE: &str = "The machine: ";
+const NOTHING: &str = "–";
 
 /// By the line's name and the system.
 pub type Figures = BTreeMap<(String, System), Figure>;
@@ -24,87 +26,150 @@ pub struct Figure {
 }
 
 impl Figure {
+    pub fn once(value: f64) -> Self {
+        Self { value, samples: 1 }
+    }
+
     pub fn text(self, kind: Kind) -> String {
         let decimals = [100.0, 10.0].iter().filter(|&&bound| self.value < bound).count();
-        let value = format!("{:.decimals$}", self.value);
-        match kind {
-            Kind::Cpu | Kind::SerialCpu | Kind::Latency => format!("{value} µs"),
-            Kind::Wall => format!("{value} ms (n={})", self.samples),
-            Kind::Memory => format!("{value} MiB"),
-            Kind::Cores => format!("{:.3} cores", self.value),
-            Kind::Millis => format!("{value} ms"),
-            Kind::Count => format!("{:.0}", self.value),
-        }
+        let decimals = match kind {
+            Kind::Cores => 3,
+            Kind::Count => 0,
+            _ => decimals,
+        };
+        let samples = if kind == Kind::Wall { format!(" (n={})", self.samples) } else { String::new() };
+        format!("{:.decimals$}{}{samples}", self.value, kind.unit())
     }
 }
 
-pub fn table(lines: &[Line], figures: &Figures) -> String {
-    let header = "| Cost | In flight | Bonafide | SPIRE default | SPIRE tuned | Times lower | Target | Result |\n\
-                  | --- | ---: | ---: | ---: | ---: | ---: | ---: | --- |";
-    lines.iter().fold(header.into(), |table, &line| format!("{table}\n| {} |", cells(line, figures).join(" | ")))
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Target {
+    /// Than the lowest figure beside it.
+    TimesLower(f64),
+    AtMostTimes(f64),
+    /// In the row's unit.
+    Under(f64),
 }
 
-fn cells(line: Line, figures: &Figures) -> [String; 8] {
-    let Line { row, in_flight } = line;
-    let [ours, default, tuned] = [System::Bonafide, System::SpireDefault, System::SpireTuned]
-        .map(|system| figures.get(&(line.name(), system)).copied());
-    let better = default.into_iter().chain(tuned).map(|figure| figure.value).reduce(f64::min);
-    // Rounded down, so that a near miss never reads as its target.
-    let ratio = ours.zip(better).map(|(ours, better)| (better / ours.value * 10.0).floor() / 10.0);
-    let verdict = |(ratio, target)| verdict(ratio >= f64::from(target)).into();
-    let text = |figure: Option<Figure>| figure.map(|figure| figure.text(row.kind));
-    [
-        Some(row.label.into()),
-        (row.kind != Kind::Memory).then(|| in_flight.to_string()),
-        text(ours),
-        text(default),
-        text(tuned),
-        ratio.map(|ratio| format!("{ratio:.1}")),
-        row.target.map(|target| target.to_string()),
-        ratio.zip(row.target).map(verdict),
-    ]
-    .map(|cell| cell.unwrap_or_else(|| NOTHING.into()))
+/// One line of the table: our figure, what it is compared with, and what it should be.
+pub struct Finding {
+    pub label: String,
+    pub kind: Kind,
+    pub ours: Option<Figure>,
+    pub beside: Vec<(String, Figure)>,
+    pub target: Option<Target>,
 }
 
-pub fn verdict(is_met: bool) -> &'static str {
-    if is_met { "met" } else { "**missed**" }
+impl Finding {
+    pub fn of(line: Line, figures: &Figures) -> Self {
+        let Line { row, in_flight } = line;
+        let label =
+            if row.kind == Kind::Cpu { format!("{}, {in_flight} in flight", row.label) } else { row.label.into() };
+        let ours = figures.get(&(line.name(), System::Bonafide)).copied();
+        Self { label, kind: row.kind, ours, beside: Vec::new(), target: row.target }
+    }
+
+    pub fn beside(mut self, name: impl ToString, figure: Option<&Figure>) -> Self {
+        self.beside.extend(figure.map(|figure| (name.to_string(), *figure)));
+        self
+    }
+
+    /// Beside the same line's figures for those systems.
+    pub fn among(line: Line, peers: &[System], figures: &Figures) -> Self {
+        peers.iter().fold(Self::of(line, figures), |one, &peer| one.beside(peer, figures.get(&(line.name(), peer))))
+    }
+
+    fn cells(&self) -> [String; 6] {
+        let ours = self.ours.map(|figure| figure.value);
+        let lowest = self.beside.iter().map(|(_, figure)| figure.value).reduce(f64::min);
+        let both = ours.zip(lowest).filter(|&(ours, lowest)| ours > 0.0 && lowest > 0.0);
+        // Rounded against us, so that a near miss never reads as its target.
+        let ratio = both.map(|(ours, lowest)| match ours <= lowest {
+            true => format!("{:.2} times lower", (lowest * 100.0 / ours).floor() / 100.0),
+            false => format!("{:.2} times as much", (ours * 100.0 / lowest).ceil() / 100.0),
+        });
+        let judged = self.target.map(|target| match target {
+            Target::TimesLower(1.0) => ("lower".into(), both.map(|(ours, lowest)| ours <= lowest)),
+            Target::TimesLower(times) => {
+                (format!("{times} times lower"), both.map(|(ours, lowest)| ours * times <= lowest))
+            }
+            Target::AtMostTimes(times) => {
+                (format!("at most {times} times"), both.map(|(ours, lowest)| ours <= lowest * times))
+            }
+            Target::Under(limit) => (format!("under {limit}{}", self.kind.unit()), ours.map(|ours| ours < limit)),
+        });
+        let (target, is_met) = judged.unzip();
+        let beside = self.beside.iter().map(|(name, figure)| format!("{name} {}", figure.text(self.kind)));
+        [
+            Some(self.label.clone()),
+            self.ours.map(|figure| figure.text(self.kind)),
+            beside.reduce(|all, one| format!("{all}; {one}")),
+            ratio,
+            target,
+            is_met.flatten().map(|is_met| if is_met { "met" } else { "**missed**" }.into()),
+        ]
+        .map(|cell| cell.unwrap_or_else(|| NOTHING.into()))
+    }
 }
 
-pub fn replace_results(document: &str, begin: &str, results: &str) -> Result<String> {
-    let (before, rest) = document.split_once(begin).with_context(|| format!("it lacks the line {begin}"))?;
-    let (_, after) = rest.split_once(END).with_context(|| format!("it lacks the line {END}"))?;
-    Ok(format!("{before}{begin}\n\n{results}\n\n{END}{after}"))
+/// A part of the table, under a line with its title.
+pub fn part(title: &str, conditions: &str, findings: &[Finding]) -> String {
+    let measured = findings.iter().filter(|finding| finding.ours.is_some() || !finding.beside.is_empty());
+    let rows: String = measured.map(|finding| format!("| {} |\n", finding.cells().join(" | "))).collect();
+    format!("{HEADING}{title}** | | {conditions} | | | |\n{rows}")
+}
+
+/// The old part ends at the next title, or with the table.
+pub fn replace_part(document: &str, title: &str, part: &str) -> Result<String> {
+    let start = document.find(&format!("{HEADING}{title}**")).with_context(|| format!("it lacks the part {title}"))?;
+    let mut lines = document[start..].split_inclusive('\n');
+    let heading = lines.next().map_or(0, str::len);
+    let rows: usize = lines.take_while(|line| line.starts_with('|') && !line.starts_with(HEADING)).map(str::len).sum();
+    Ok(format!("{}{part}{}", &document[..start], &document[start + heading + rows..]))
+}
+
+pub fn replace_machine(document: &str, machine: &str) -> Result<String> {
+    let (before, rest) = document.split_once(MACHINE).context("it lacks the line on the machine")?;
+    Ok(format!("{before}{MACHINE}{machine}.\n{}", rest.split_once('\n').unwrap_or_default().1))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::row::Row;
+    use super::{Target::*, *};
 
-    fn row_of(values: &[(System, f64)]) -> String {
-        let line = Line { row: &Row { name: "a", label: "A", kind: Kind::Cpu, target: Some(7) }, in_flight: 1 };
-        let figures = values.iter().map(|&(system, value)| ((line.name(), system), Figure { value, samples: 3 }));
-        cells(line, &figures.collect()).join("|")
+    fn cells(ours: f64, beside: &[f64], target: Target) -> String {
+        let beside = beside.iter().map(|&value| ("peer".into(), Figure::once(value))).collect();
+        let (ours, target) = (Some(Figure::once(ours)), Some(target));
+        Finding { label: "A".into(), kind: Kind::Cpu, ours, beside, target }.cells()[3..].join("|")
     }
 
     #[test]
-    fn the_verdict_compares_with_the_better_spire() {
-        use System::*;
-        assert_eq!(
-            row_of(&[(Bonafide, 100.0), (SpireDefault, 699.0), (SpireTuned, 900.0)]),
-            "A|1|100 µs|699 µs|900 µs|6.9|7|**missed**"
-        );
-        assert_eq!(
-            row_of(&[(Bonafide, 5.0), (SpireDefault, 50.0), (SpireTuned, 35.0)]),
-            "A|1|5.00 µs|50.0 µs|35.0 µs|7.0|7|met"
-        );
-        assert_eq!(row_of(&[(Bonafide, 5.0)]), "A|1|5.00 µs|–|–|–|7|–");
+    fn the_verdict_compares_with_the_best_peer_and_rounds_against_us() {
+        assert_eq!(cells(100.0, &[699.9, 900.0], TimesLower(7.0)), "6.99 times lower|7 times lower|**missed**");
+        assert_eq!(cells(5.0, &[50.0, 35.0], TimesLower(7.0)), "7.00 times lower|7 times lower|met");
+        assert_eq!(cells(20.0, &[30.0, 19.99], TimesLower(1.0)), "1.01 times as much|lower|**missed**");
+        assert_eq!(cells(120.0, &[100.0], AtMostTimes(1.2)), "1.20 times as much|at most 1.2 times|met");
+        assert_eq!(cells(120.1, &[100.0], AtMostTimes(1.2)), "1.21 times as much|at most 1.2 times|**missed**");
+        assert_eq!(cells(100.0, &[], Under(100.0)), "–|under 100 µs|**missed**");
     }
 
     #[test]
-    fn only_the_text_between_the_markers_changes() {
-        let replaced = replace_results(&format!("a\n{BEGIN}\nold\n{END}\nz\n"), BEGIN, "new").unwrap();
-        assert_eq!(replaced, format!("a\n{BEGIN}\n\nnew\n\n{END}\nz\n"));
-        assert!(replace_results(&format!("{END}\n{BEGIN}"), BEGIN, "new").is_err());
+    fn a_peer_that_was_not_measured_is_not_beaten() {
+        assert_eq!(cells(5.0, &[], TimesLower(7.0)), "–|7 times lower|–");
+    }
+
+    #[test]
+    fn only_the_named_part_changes() {
+        let document = "a\n| **One** |\n| old |\n| **Two** |\n| old |\n\nThe machine: old.\nz\n";
+        assert_eq!(
+            replace_part(document, "One", "new\n").unwrap(),
+            document.replacen("| **One** |\n| old |", "new", 1)
+        );
+        assert_eq!(
+            replace_part(document, "Two", "new\n").unwrap(),
+            document.replacen("| **Two** |\n| old |", "new", 1)
+        );
+        assert_eq!(replace_machine(document, "new").unwrap(), document.replace("old.", "new."));
+        assert!(replace_part(document, "Three", "new\n").is_err());
     }
 }

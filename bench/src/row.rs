@@ -2,6 +2,8 @@
 
 use anyhow::{Result, ensure};
 
+use crate::report::Target;
+
 /// The connections of each CPU row, and the calls in flight under load.
 pub const CALLERS: usize = 16;
 
@@ -24,13 +26,46 @@ pub enum Kind {
     Count,
 }
 
-#[derive(Debug, PartialEq)]
+impl Kind {
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Cpu | Self::SerialCpu | Self::Latency => " µs",
+            Self::Wall | Self::Millis => " ms",
+            Self::Memory => " MiB",
+            Self::Cores => " cores",
+            Self::Count => "",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Row {
     pub name: &'static str,
     pub label: &'static str,
     pub kind: Kind,
-    /// How many times lower than SPIRE's better figure Bonafide's should be.
-    pub target: Option<u32>,
+    pub target: Option<Target>,
+}
+
+impl Row {
+    pub const fn new(name: &'static str, label: &'static str, kind: Kind) -> Self {
+        Self { name, label, kind, target: None }
+    }
+
+    pub const fn aiming(self, target: Target) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    pub const fn times_lower(self, times: f64) -> Self {
+        self.aiming(Target::TimesLower(times))
+    }
+
+    pub const fn at_most_times(self, times: f64) -> Self {
+        self.aiming(Target::AtMostTimes(times))
+    }
+
+    pub const fn under(self, limit: f64) -> Self {
+        self.aiming(Target::Under(limit))
+    }
 }
 
 /// A row at one concurrency.
@@ -70,7 +105,7 @@ mod tests {
     use super::*;
 
     fn chosen(patterns: &[String]) -> Result<Vec<String>> {
-        let rows = crate::scenarios::ALL.iter().flat_map(|scenario| scenario.rows);
+        let rows = crate::section::Section::all_scenarios().flat_map(|(_, scenario)| scenario.rows);
         Ok(choose(rows, patterns)?.into_iter().map(Line::name).collect())
     }
 

@@ -1,13 +1,15 @@
-//! The tables of the document, each of which can be measured and rewritten alone.
+//! The parts of the table, each of which can be measured and rewritten alone.
+
+use clap::ValueEnum;
 
 use crate::{
-    report::{self, Figures},
+    report::{Figures, Finding},
     row::Line,
-    scenarios::{adoption, backup, decisions, federation, fleet, ksa, kubernetes, proxy},
+    scenarios::{self, Scenario, adoption, backup, decisions, federation, fleet, ksa, kubernetes, proxy, soak},
     system::System,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 pub enum Section {
     Spire,
     Federation,
@@ -15,87 +17,87 @@ pub enum Section {
     Adoption,
     Proxy,
     Kubernetes,
-    Fleet,
     Ksa,
+    Fleet,
     Backup,
+    Soak,
 }
 
 impl Section {
-    pub fn of(line: &Line) -> Self {
-        if federation::table::holds(line) {
-            Self::Federation
-        } else if decisions::holds(line) {
-            Self::Decisions
-        } else if kubernetes::holds(line) {
-            Self::Kubernetes
-        } else if adoption::holds(line) {
-            Self::Adoption
-        } else if proxy::table::holds(line) {
-            Self::Proxy
-        } else if fleet::table::holds(line) {
-            Self::Fleet
-        } else if backup::holds(line) {
-            Self::Backup
-        } else if ksa::holds(line) {
-            Self::Ksa
-        } else {
-            Self::Spire
+    /// With its section, in the order of the table.
+    pub fn all_scenarios() -> impl Iterator<Item = (Self, &'static Scenario)> {
+        Self::value_variants().iter().flat_map(|&section| section.scenarios().iter().map(move |one| (section, one)))
+    }
+
+    fn scenarios(self) -> &'static [Scenario] {
+        match self {
+            Self::Spire => scenarios::BESIDE_SPIRE,
+            Self::Federation => {
+                &[federation::PLAIN, federation::LONG_LIST, federation::CROWDED, federation::emergency::SCENARIO]
+            }
+            Self::Decisions => &[decisions::SCENARIO],
+            Self::Adoption => &[adoption::import::SCENARIO, adoption::exchange::SCENARIO],
+            Self::Proxy => &[proxy::BESIDE_OTHERS, proxy::CUT],
+            Self::Kubernetes => &[kubernetes::FIRST_SVID, kubernetes::CROWD],
+            Self::Ksa => &[ksa::SCENARIO],
+            Self::Fleet => &[fleet::OWN, fleet::STOCK],
+            Self::Backup => &[backup::SCENARIO],
+            Self::Soak => &[soak::SCENARIO],
         }
     }
 
+    pub fn holds(self, line: &Line) -> bool {
+        self.scenarios().iter().any(|scenario| scenario.rows.contains(line.row))
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Spire => "Beside SPIRE",
+            Self::Federation => "Federation and revocation",
+            Self::Decisions => "Decisions",
+            Self::Adoption => "Import and broker",
+            Self::Proxy => "The proxy",
+            Self::Kubernetes => "Kubernetes",
+            Self::Ksa => "The Kubernetes token signer",
+            Self::Fleet => "A fleet",
+            Self::Backup => "Backup and restore",
+            Self::Soak => "A soak",
+        }
+    }
+
+    /// Bonafide first.
     pub fn systems(self) -> &'static [System] {
         match self {
             Self::Spire => &[System::Bonafide, System::SpireDefault, System::SpireTuned],
-            Self::Federation | Self::Decisions | Self::Ksa | Self::Backup | Self::Adoption => &[System::Bonafide],
-            Self::Kubernetes => &kubernetes::SYSTEMS,
-            Self::Proxy => &proxy::table::SYSTEMS,
-            Self::Fleet => &[System::Bonafide, System::SpireTuned],
+            Self::Kubernetes | Self::Fleet => &[System::Bonafide, System::SpireTuned],
+            Self::Proxy => &[System::Bonafide, System::Envoy, System::Haproxy, System::Nginx],
+            _ => &[System::Bonafide],
         }
     }
 
-    /// The line of the document that its table follows.
-    pub fn begin(self) -> &'static str {
+    pub fn findings(self, line: Line, figures: &Figures) -> Vec<Finding> {
         match self {
-            Self::Spire => report::BEGIN,
-            Self::Federation => federation::table::BEGIN,
-            Self::Decisions => decisions::BEGIN,
-            Self::Kubernetes => kubernetes::BEGIN,
-            Self::Adoption => adoption::BEGIN,
-            Self::Proxy => proxy::table::BEGIN,
-            Self::Fleet => fleet::table::BEGIN,
-            Self::Ksa => ksa::BEGIN,
-            Self::Backup => backup::BEGIN,
+            Self::Federation => vec![federation::table::finding(line, figures)],
+            Self::Adoption => vec![adoption::finding(line, figures)],
+            Self::Proxy => proxy::table::findings(line, figures),
+            Self::Ksa => vec![ksa::finding(line, figures)],
+            Self::Fleet => fleet::table::findings(line, figures),
+            Self::Backup => fleet::table::by_store(line, figures).map(|(_, finding)| finding).collect(),
+            Self::Soak => vec![soak::finding(line, figures)],
+            _ => vec![Finding::among(line, &self.systems()[1..], figures)],
         }
-    }
-
-    /// Of those lines that are its own, if there are any.
-    pub fn table(self, lines: &[Line], figures: &Figures) -> Option<String> {
-        let lines: Vec<_> = lines.iter().copied().filter(|line| Self::of(line) == self).collect();
-        let table = match self {
-            Self::Spire => report::table,
-            Self::Federation => federation::table::table,
-            Self::Decisions => decisions::table,
-            Self::Kubernetes => kubernetes::table,
-            Self::Adoption => adoption::table,
-            Self::Proxy => proxy::table::table,
-            Self::Fleet => fleet::table::table,
-            Self::Ksa => ksa::table,
-            Self::Backup => backup::table,
-        };
-        (!lines.is_empty()).then(|| table(&lines, figures))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::ValueEnum;
-
     use super::*;
 
     #[test]
-    fn the_document_has_one_place_for_each_table() {
+    fn the_document_has_one_place_for_each_part() {
         for section in Section::value_variants() {
-            assert_eq!(include_str!("../../docs/performance.md").matches(section.begin()).count(), 1, "{section:?}");
+            let heading = format!("| **{}**", section.title());
+            assert_eq!(include_str!("../../docs/performance.md").matches(&heading).count(), 1, "{section:?}");
         }
     }
 }

@@ -1,9 +1,6 @@
 //! A backup of the fleet's store while SVIDs are being signed, and its restore into a new store of the same kind.
 
-use std::{
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::{process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
@@ -11,39 +8,29 @@ use serde_json::Value;
 
 use super::{
     Scenario,
-    fleet::{Store, postgres::Postgres, stage::Stage},
+    fleet::{
+        Store,
+        postgres::Postgres,
+        stage::Stage,
+        table::{self, Column},
+    },
 };
 use crate::{
     client::id,
     deployment::{ADMIN_SOCKET, bonafide},
-    report::{Figure, Figures},
-    row::{Kind, Line, Row},
+    row::{Kind, Row},
     run::{Run, millis, percentile},
-    system::System,
 };
 
-const fn row(name: &'static str, label: &'static str, kind: Kind) -> Row {
-    Row { name, label, kind, target: None }
-}
-
 const ROWS: [Row; 6] = [
-    row("backup-entries", "Entries", Kind::Count),
-    row("backup-write", "A backup", Kind::Millis),
-    row("backup-restore", "A restore", Kind::Millis),
-    row("backup-signed", "X.509-SVIDs signed during the backup, 1 in flight", Kind::Count),
-    row("backup-median", "One of those, p50", Kind::Millis),
-    row("backup-slowest", "The slowest of those", Kind::Millis),
+    Row::new("backup-entries", "Entries", Kind::Count),
+    Row::new("backup-write", "A backup", Kind::Millis).under(30_000.0),
+    Row::new("backup-restore", "A restore", Kind::Millis).under(30_000.0),
+    Row::new("backup-signed", "X.509-SVIDs signed during the backup, 1 in flight", Kind::Count),
+    Row::new("backup-median", "One of those, p50", Kind::Millis),
+    Row::new("backup-slowest", "The slowest of those", Kind::Millis).under(1000.0),
 ];
 pub const SCENARIO: Scenario = Scenario { rows: &ROWS, measure: |run| Box::pin(measure(run)) };
-pub const BEGIN: &str = "<!-- bench/run writes the backup table from here -->";
-
-/// For each row: the most that it may take.
-const TARGETS: [Option<Duration>; 6] =
-    [None, Some(Duration::from_secs(30)), Some(Duration::from_secs(30)), None, None, Some(Duration::from_secs(1))];
-
-fn figure_name(row: &Row, store: Store) -> (String, System) {
-    (format!("{}/{store:?}", row.name), System::Bonafide)
-}
 
 /// What the command prints, and its time in ms.
 fn timed(mut command: Command) -> Result<(Value, f64)> {
@@ -55,7 +42,7 @@ fn timed(mut command: Command) -> Result<(Value, f64)> {
 async fn measure<'a>(run: &'a Run<'a>) -> Result<()> {
     for &store in &run.fleet.stores {
         for (row, value) in ROWS.iter().zip(back_up_and_restore(run, store).await?) {
-            run.record_as(figure_name(row, store), row.kind, Figure { value, samples: 1 });
+            table::record(run, row, Column::Full(store), value);
         }
     }
     Ok(())
@@ -90,22 +77,4 @@ async fn back_up_and_restore<'a>(run: &'a Run<'a>, store: Store) -> Result<[f64;
     let entries = nodes * each;
     ensure!(restored["entries"] == entries && restored["nodes"] == nodes, "something is missing: {restored}");
     Ok([entries as f64, writing, restoring, waits.len() as f64, percentile(&waits, 50)?, percentile(&waits, 100)?])
-}
-
-pub fn holds(line: &Line) -> bool {
-    ROWS.contains(line.row)
-}
-
-pub fn table(lines: &[Line], figures: &Figures) -> String {
-    let mut text = "| | SQLite | PostgreSQL | Target | Result |\n| --- | ---: | ---: | ---: | --- |".to_owned();
-    for (row, target) in ROWS.iter().zip(TARGETS).filter(|(row, _)| lines.iter().any(|line| line.row == *row)) {
-        let found = [Store::Sqlite, Store::Postgres].map(|store| figures.get(&figure_name(row, store)));
-        let [sqlite, postgres] = found.map(|figure| figure.map(|figure| figure.text(row.kind)).unwrap_or_default());
-        let verdict = target.map_or("|".to_owned(), |target| {
-            let is_met = found.iter().flatten().all(|figure| figure.value < millis(target));
-            format!("under {target:?} | {}", if is_met { "met" } else { "**missed**" })
-        });
-        text.push_str(&format!("\n| {} | {sqlite} | {postgres} | {verdict} |", row.label));
-    }
-    text
 }

@@ -1,4 +1,4 @@
-//! One uncached decision with its record, in this process. SPIRE decides nothing, so these rows have their own table.
+//! One uncached decision with its record, in this process.
 
 use std::{collections::BTreeMap, hint::black_box, sync::Arc, time::Duration};
 
@@ -15,28 +15,22 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Scenario;
 use crate::{
-    report::{Figure, Figures},
-    row::{Kind, Line, Row},
+    report::Figure,
+    row::{Kind, Row},
     run::{Run, percentile},
     system::System,
 };
 
-const fn row(name: &'static str, label: &'static str) -> Row {
-    Row { name, label, kind: Kind::SerialCpu, target: None }
-}
-
 const ROWS: [Row; 4] = [
-    row("decide-scoped-one", "1 rule that names its caller"),
-    row("decide-scoped-many", "10,000 rules that each name their caller"),
-    row("decide-unscoped-few", "100 rules for any caller"),
-    row("decide-unscoped-many", "10,000 rules for any caller"),
+    Row::new("decide-scoped-one", "1 rule that names its caller", Kind::SerialCpu).under(10.0),
+    Row::new("decide-scoped-many", "10,000 rules that each name their caller", Kind::SerialCpu).under(10.0),
+    Row::new("decide-unscoped-few", "100 rules for any caller", Kind::SerialCpu),
+    Row::new("decide-unscoped-many", "10,000 rules for any caller", Kind::SerialCpu),
 ];
 /// For each row: its number of rules, and whether they name their caller.
 const POLICIES: [(usize, bool); 4] = [(1, true), (10_000, true), (100, false), (10_000, false)];
 pub const SCENARIO: Scenario = Scenario { rows: &ROWS, measure: |run| Box::pin(async { measure(run) }) };
-pub const BEGIN: &str = "<!-- bench/run writes the decision table from here -->";
 
-const SCOPED_TARGET_MICROS: f64 = 10.0;
 const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_millis(300);
 const AUDIENCE: &str = "reports-api";
@@ -100,20 +94,4 @@ fn round(rules: &Rules, peer: &Peer) -> Result<f64> {
     }
     drop(log);
     Ok((cpu()? - before).as_secs_f64() * 1e6 / f64::from(calls))
-}
-
-pub fn holds(line: &Line) -> bool {
-    ROWS.contains(line.row)
-}
-
-pub fn table(lines: &[Line], figures: &Figures) -> String {
-    let text = |(row, (_, scoped)): (&Row, (usize, bool))| {
-        let line = lines.iter().find(|line| line.row == row)?;
-        let figure = figures.get(&(line.name(), System::Bonafide))?;
-        let result = if figure.value < SCOPED_TARGET_MICROS { "met" } else { "**missed**" };
-        let verdict = if scoped { format!("under {SCOPED_TARGET_MICROS} µs | {result}") } else { "– | –".into() };
-        Some(format!("\n| {} | {} | {verdict} |", row.label, figure.text(row.kind)))
-    };
-    let rows: String = ROWS.iter().zip(POLICIES).filter_map(text).collect();
-    format!("| Policy | CPU for a decision and its record | Target | Result |\n| --- | ---: | ---: | --- |{rows}")
 }

@@ -15,10 +15,9 @@ use crate::{
     run::Run,
 };
 
-const CREATE: Row = Row { name: "create", label: "Create an entry, singly", kind: Kind::Cpu, target: Some(15) };
-const CREATE_BATCH: Row =
-    Row { name: "create-batch", label: "Create an entry, in batches of 50", kind: Kind::Cpu, target: Some(100) };
-const LIST: Row = Row { name: "list", label: "List 1,000 entries, each", kind: Kind::Cpu, target: Some(20) };
+const CREATE: Row = Row::new("create", "Create an entry, singly", Kind::Cpu).times_lower(15.0);
+const CREATE_BATCH: Row = Row::new("create-batch", "Create an entry, in batches of 50", Kind::Cpu).times_lower(100.0);
+const LIST: Row = Row::new("list", "List 1,000 entries, each", Kind::Cpu).times_lower(20.0);
 pub const SCENARIO: Scenario = Scenario { rows: &[CREATE, CREATE_BATCH, LIST], measure: |run| Box::pin(measure(run)) };
 
 pub const BATCH: usize = 50;

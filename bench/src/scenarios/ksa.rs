@@ -23,26 +23,19 @@ use crate::{
     daemon::Daemon,
     deployment::{ADMIN_SOCKET, Deployment, Tuning},
     machine::first_line,
-    report::{Figure, Figures},
+    report::{Figure, Figures, Finding},
     row::{CALLERS, Kind, Line, Row},
     run::{Run, millis, percentile},
     system::{System, install},
 };
 
-const fn row(name: &'static str, label: &'static str, kind: Kind) -> Row {
-    Row { name, label, kind, target: None }
-}
-
 const ROWS: [Row; 3] = [
-    row("ksa-token-median", "A TokenRequest, p50, 1 in flight", Kind::Latency),
-    row("ksa-token-load", "Wall time for each TokenRequest, 16 in flight", Kind::Latency),
-    row("ksa-secrets", "A whole rotation with 5,000 legacy Secrets", Kind::Millis),
+    Row::new("ksa-token-median", "A TokenRequest, p50, 1 in flight", Kind::Latency).times_lower(1.0),
+    Row::new("ksa-token-load", "Wall time for each TokenRequest, 16 in flight", Kind::Latency).times_lower(1.0),
+    Row::new("ksa-secrets", "A whole rotation with 5,000 legacy Secrets", Kind::Millis).at_most_times(1.25),
 ];
 pub const SCENARIO: Scenario = Scenario { rows: &ROWS, measure: |run| Box::pin(measure(run)) };
-pub const BEGIN: &str = "<!-- bench/run writes the token signer's table from here -->";
 
-/// For each row: how much of the peer's figure ours may be.
-const TARGETS: [f64; 3] = [1.0, 1.0, 1.25];
 const SERIAL_REQUESTS: usize = 1000;
 const LOAD_ROUNDS: usize = 5;
 const LOAD_REQUESTS: usize = 400;
@@ -256,19 +249,7 @@ async fn rewrite_secrets(api: &Api) -> Result<f64> {
     .await
 }
 
-pub fn holds(line: &Line) -> bool {
-    ROWS.contains(line.row)
-}
-
-pub fn table(lines: &[Line], figures: &Figures) -> String {
-    let text = |(row, target): (&Row, f64)| {
-        let line = *lines.iter().find(|line| line.row == row)?;
-        let [ours, theirs] = [line.name(), peers_name(line)].map(|name| figures.get(&(name, System::Bonafide)));
-        let ratio = (ours?.value / theirs?.value * 100.0).ceil() / 100.0;
-        let (ours, theirs) = (ours?.text(row.kind), theirs?.text(row.kind));
-        let result = if ratio <= target { "met" } else { "**missed**" };
-        Some(format!("\n| {} | {ours} | {theirs} | {ratio:.2} | {target:.2} | {result} |", row.label))
-    };
-    let rows: String = ROWS.iter().zip(TARGETS).filter_map(text).collect();
-    format!("| | Bonafide | The peer | Ratio | Target | Result |\n| --- | ---: | ---: | ---: | ---: | --- |{rows}")
+pub fn finding(line: Line, figures: &Figures) -> Finding {
+    let peer = if *line.row == ROWS[2] { "only patching them" } else { "an RSA key file" };
+    Finding::of(line, figures).beside(peer, figures.get(&(peers_name(line), System::Bonafide)))
 }

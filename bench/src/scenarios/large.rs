@@ -14,22 +14,11 @@ use crate::{
     system::System,
 };
 
-const CREATE: Row = Row {
-    name: "large-create-single",
-    label: "100,000 stored: create an entry, singly",
-    kind: Kind::SerialCpu,
-    target: None,
-};
-const CREATE_BATCH: Row = Row {
-    name: "large-create-batch",
-    label: "100,000 stored: create an entry, in batches of 50",
-    kind: Kind::SerialCpu,
-    target: None,
-};
-const LIST: Row =
-    Row { name: "large-list", label: "100,000 stored: list entries, each", kind: Kind::SerialCpu, target: None };
-const MEMORY: Row =
-    Row { name: "large-memory", label: "100,000 stored: the server's memory", kind: Kind::Memory, target: None };
+const CREATE: Row = Row::new("large-create-single", "100,000 stored: create an entry, singly", Kind::SerialCpu);
+const CREATE_BATCH: Row =
+    Row::new("large-create-batch", "100,000 stored: create an entry, in batches of 50", Kind::SerialCpu);
+const LIST: Row = Row::new("large-list", "100,000 stored: list entries, each", Kind::SerialCpu);
+const MEMORY: Row = Row::new("large-memory", "100,000 stored: the server's memory", Kind::Memory);
 pub const SCENARIO: Scenario =
     Scenario { rows: &[CREATE, CREATE_BATCH, LIST, MEMORY], measure: |run| Box::pin(measure(run)) };
 

@@ -14,10 +14,9 @@ use crate::{
     run::Run,
 };
 
-const SERVER: Row = Row { name: "memory-server", label: "Memory: idle server", kind: Kind::Memory, target: Some(5) };
-const AGENT: Row = Row { name: "memory-agent", label: "Memory: idle agent", kind: Kind::Memory, target: Some(5) };
-const STREAMS: Row =
-    Row { name: "memory-streams", label: "Memory: agent with 1,000 streams", kind: Kind::Memory, target: Some(4) };
+const SERVER: Row = Row::new("memory-server", "Memory: idle server", Kind::Memory).times_lower(5.0);
+const AGENT: Row = Row::new("memory-agent", "Memory: idle agent", Kind::Memory).times_lower(5.0);
+const STREAMS: Row = Row::new("memory-streams", "Memory: agent with 1,000 streams", Kind::Memory).times_lower(4.0);
 pub const SCENARIO: Scenario = Scenario { rows: &[SERVER, AGENT, STREAMS], measure: |run| Box::pin(measure(run)) };
 
 const STREAM_COUNT: usize = 1000;

@@ -1,4 +1,4 @@
-//! What the benchmark does. A new scenario is a file here, named in the list below.
+//! What the benchmark does. A new scenario is a file here, named in the list of its `Section`.
 
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
@@ -24,11 +24,11 @@ mod memory;
 mod propagation;
 pub mod proxy;
 mod signing;
+pub mod soak;
 mod startup;
 mod workload_api;
 
-/// In the order of the table.
-pub const ALL: &[Scenario] = &[
+pub const BESIDE_SPIRE: &[Scenario] = &[
     propagation::SCENARIO,
     startup::SCENARIO,
     signing::SCENARIO,
@@ -36,19 +36,4 @@ pub const ALL: &[Scenario] = &[
     entries::SCENARIO,
     memory::SCENARIO,
     large::SCENARIO,
-    federation::PLAIN,
-    federation::LONG_LIST,
-    federation::CROWDED,
-    federation::emergency::SCENARIO,
-    decisions::SCENARIO,
-    adoption::import::SCENARIO,
-    adoption::exchange::SCENARIO,
-    proxy::BESIDE_OTHERS,
-    proxy::CUT,
-    ksa::SCENARIO,
-    kubernetes::FIRST_SVID,
-    kubernetes::CROWD,
-    fleet::OWN,
-    fleet::STOCK,
-    backup::SCENARIO,
 ];

@@ -13,18 +13,10 @@ use crate::{
     run::{Run, millis},
 };
 
-const P50: Row = Row {
-    name: "propagation-p50",
-    label: "New entry to its SVID on an open stream, wall, p50",
-    kind: Kind::Wall,
-    target: Some(25),
-};
-const P99: Row = Row {
-    name: "propagation-p99",
-    label: "New entry to its SVID on an open stream, wall, p99",
-    kind: Kind::Wall,
-    target: Some(20),
-};
+const P50: Row =
+    Row::new("propagation-p50", "New entry to its SVID on an open stream, wall, p50", Kind::Wall).times_lower(25.0);
+const P99: Row =
+    Row::new("propagation-p99", "New entry to its SVID on an open stream, wall, p99", Kind::Wall).times_lower(20.0);
 pub const SCENARIO: Scenario = Scenario { rows: &[P50, P99], measure: |run| Box::pin(measure(run)) };
 
 const SAMPLES: usize = 300;

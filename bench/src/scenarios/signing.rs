@@ -14,15 +14,10 @@ use crate::{
     run::Run,
 };
 
-const X509: Row =
-    Row { name: "sign-x509", label: "Sign an X.509-SVID for an agent, singly", kind: Kind::Cpu, target: Some(7) };
-const X509_BATCH: Row = Row {
-    name: "sign-x509-batch",
-    label: "Sign an X.509-SVID for an agent, in batches of 50",
-    kind: Kind::Cpu,
-    target: Some(6),
-};
-const JWT: Row = Row { name: "sign-jwt", label: "Sign a JWT-SVID for an agent", kind: Kind::Cpu, target: Some(12) };
+const X509: Row = Row::new("sign-x509", "Sign an X.509-SVID for an agent, singly", Kind::Cpu).times_lower(7.0);
+const X509_BATCH: Row =
+    Row::new("sign-x509-batch", "Sign an X.509-SVID for an agent, in batches of 50", Kind::Cpu).times_lower(6.0);
+const JWT: Row = Row::new("sign-jwt", "Sign a JWT-SVID for an agent", Kind::Cpu).times_lower(12.0);
 pub const SCENARIO: Scenario = Scenario { rows: &[X509, X509_BATCH, JWT], measure: |run| Box::pin(measure(run)) };
 
 const BATCH: usize = 50;

@@ -13,8 +13,7 @@ use crate::{
     system::System,
 };
 
-const STARTUP: Row =
-    Row { name: "startup", label: "Agent start and join to first SVID, wall", kind: Kind::Wall, target: Some(10) };
+const STARTUP: Row = Row::new("startup", "Agent start and join to first SVID, wall", Kind::Wall).times_lower(10.0);
 pub const SCENARIO: Scenario = Scenario { rows: &[STARTUP], measure: |run| Box::pin(measure(run)) };
 
 const SAMPLES: usize = 5;

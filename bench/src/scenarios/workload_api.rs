@@ -14,19 +14,12 @@ use crate::{
     run::Run,
 };
 
-const X509: Row = Row {
-    name: "fetch-x509",
-    label: "Workload API: X.509 fetch on a new connection",
-    kind: Kind::Cpu,
-    target: Some(6),
-};
-const JWT_CACHED: Row =
-    Row { name: "fetch-jwt-cached", label: "Workload API: a cached JWT", kind: Kind::Cpu, target: Some(10) };
-const JWT_NEW: Row = Row { name: "fetch-jwt-new", label: "Workload API: a new JWT", kind: Kind::Cpu, target: Some(10) };
-const VALIDATE_NEW: Row =
-    Row { name: "validate-new", label: "`ValidateJWTSVID`: a new token", kind: Kind::Cpu, target: Some(7) };
+const X509: Row = Row::new("fetch-x509", "Workload API: X.509 fetch on a new connection", Kind::Cpu).times_lower(6.0);
+const JWT_CACHED: Row = Row::new("fetch-jwt-cached", "Workload API: a cached JWT", Kind::Cpu).times_lower(10.0);
+const JWT_NEW: Row = Row::new("fetch-jwt-new", "Workload API: a new JWT", Kind::Cpu).times_lower(10.0);
+const VALIDATE_NEW: Row = Row::new("validate-new", "`ValidateJWTSVID`: a new token", Kind::Cpu).times_lower(7.0);
 const VALIDATE_SEEN: Row =
-    Row { name: "validate-seen", label: "`ValidateJWTSVID`: a token seen before", kind: Kind::Cpu, target: Some(15) };
+    Row::new("validate-seen", "`ValidateJWTSVID`: a token seen before", Kind::Cpu).times_lower(15.0);
 pub const SCENARIO: Scenario =
     Scenario { rows: &[X509, JWT_CACHED, JWT_NEW, VALIDATE_NEW, VALIDATE_SEEN], measure: |run| Box::pin(measure(run)) };
 

@@ -25,13 +25,9 @@ use crate::{
 };
 
 pub const EXCHANGE: Row =
-    Row { name: "broker-exchange", label: "Exchange an SVID, with its audit record", kind: Kind::Cpu, target: None };
-pub const CRYPTOGRAPHY: Row = Row {
-    name: "broker-cryptography",
-    label: "Verify ES256 and sign RS256, and nothing else",
-    kind: Kind::SerialCpu,
-    target: None,
-};
+    Row::new("broker-exchange", "Exchange an SVID, with its audit record", Kind::Cpu).at_most_times(1.5);
+pub const CRYPTOGRAPHY: Row =
+    Row::new("broker-cryptography", "Verify ES256 and sign RS256, and nothing else", Kind::SerialCpu);
 pub const SCENARIO: Scenario = Scenario { rows: &[EXCHANGE, CRYPTOGRAPHY], measure: |run| Box::pin(measure(run)) };
 
 const ROLE: &str = "arn:aws:iam::123456789012:role/bench";

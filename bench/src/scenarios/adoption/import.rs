@@ -14,9 +14,8 @@ use crate::{
     scenarios::Scenario,
 };
 
-const FIRST: Row =
-    Row { name: "import-first", label: "Import 100,000 entries through SPIRE's API", kind: Kind::Millis, target: None };
-const AGAIN: Row = Row { name: "import-again", label: "Repeat that import", kind: Kind::Millis, target: None };
+const FIRST: Row = Row::new("import-first", "Import 100,000 entries through SPIRE's API", Kind::Millis).under(10_000.0);
+const AGAIN: Row = Row::new("import-again", "Repeat that import", Kind::Millis).under(10_000.0);
 pub const SCENARIO: Scenario = Scenario { rows: &[FIRST, AGAIN], measure: |run| Box::pin(measure(run)) };
 
 const ENTRIES: usize = 100_000;

@@ -33,4 +33,7 @@ pub struct Options {
     /// The stores that the fleet is measured on
     #[arg(long, value_delimiter = ',', default_value = "sqlite,postgres")]
     pub stores: Vec<Store>,
+    /// How long the soak lasts
+    #[arg(long, value_name = "T", default_value = "30m", value_parser = humantime::parse_duration)]
+    pub soak: std::time::Duration,
 }

@@ -1,53 +1,53 @@
-//! The rows, and their two tables: our agents by store and size, and stock agents beside SPIRE's server.
+//! The rows: our agents by store and size, and stock agents beside SPIRE's server.
 
 use super::Store;
 use crate::{
-    report::{Figure, Figures, NOTHING, verdict},
+    report::{Figure, Figures, Finding, Target},
     row::{Kind, Line, Row},
     run::Run,
     system::System,
 };
 
-pub const BEGIN: &str = "<!-- bench/run writes the fleet tables from here -->";
-
 /// How many times a tenth's CPU and memory the full size may take.
 const GROWTH: f64 = 11.0;
-const STORES: [Store; 2] = [Store::Sqlite, Store::Postgres];
+const STORES: [(Store, &str); 2] = [(Store::Sqlite, "SQLite"), (Store::Postgres, "PostgreSQL")];
 
 pub(super) mod rows {
     use super::{Kind, Row};
 
-    const fn row(name: &'static str, label: &'static str, kind: Kind) -> Row {
-        Row { name, label, kind, target: None }
-    }
-
-    const fn beside_spire(name: &'static str, label: &'static str, kind: Kind, times: u32) -> Row {
-        Row { name, label, kind, target: Some(times) }
-    }
-
-    pub const AGENTS: Row = row("fleet-agents", "Agents", Kind::Count);
-    pub const ENTRIES: Row = row("fleet-entries", "Entries, each with a live X.509-SVID", Kind::Count);
-    pub const RATE: Row = row("fleet-rate", "Renewing: X.509-SVIDs a second", Kind::Count);
-    pub const LOAD: Row = row("fleet-cpu", "Renewing: CPU", Kind::Cores);
-    pub const LOAD_DATABASE: Row = row("fleet-database", "Renewing: the database's share of that", Kind::Cores);
-    pub const MEMORY: Row = row("fleet-memory", "Renewing: the server's memory", Kind::Memory);
+    pub const AGENTS: Row = Row::new("fleet-agents", "Agents", Kind::Count);
+    pub const ENTRIES: Row = Row::new("fleet-entries", "Entries, each with a live X.509-SVID", Kind::Count);
+    pub const RATE: Row = Row::new("fleet-rate", "Renewing: X.509-SVIDs a second", Kind::Count);
+    pub const LOAD: Row = Row::new("fleet-cpu", "Renewing: CPU", Kind::Cores).under(0.5);
+    pub const LOAD_DATABASE: Row = Row::new("fleet-database", "Renewing: the database's share of that", Kind::Cores);
+    pub const MEMORY: Row = Row::new("fleet-memory", "Renewing: the server's memory", Kind::Memory).under(1126.0);
     pub const SLOWEST: Row =
-        row("fleet-slowest", "The slowest renewal; after 10 min an SVID would expire", Kind::Millis);
-    pub const IDLE: Row = row("fleet-idle-cpu", "Nothing to renew: CPU", Kind::Cores);
-    pub const IDLE_STORE: Row = row("fleet-idle-store", "Nothing to renew: store transactions in 30 s", Kind::Count);
-    pub const ARRIVAL: Row = row("fleet-entry-p99", "A new entry reaches its node, wall, p99", Kind::Millis);
-    pub const REVOCATION: Row = row("fleet-revocation", "A revocation reaches every agent, wall", Kind::Millis);
-    pub const SERVING: Row = row("fleet-restart-serving", "Restart: serving, wall", Kind::Millis);
-    pub const BACK: Row = row("fleet-restart-back", "Restart: every agent is back, wall", Kind::Millis);
-    pub const RESTARTED_MEMORY: Row = row("fleet-restart-memory", "Restart: the server's memory then", Kind::Memory);
+        Row::new("fleet-slowest", "The slowest renewal; after 10 min an SVID would expire", Kind::Millis)
+            .under(600_000.0);
+    pub const IDLE: Row = Row::new("fleet-idle-cpu", "Nothing to renew: CPU", Kind::Cores).under(0.02);
+    /// A heartbeat is a write and a read, and two may fall within the measurement.
+    pub const IDLE_STORE: Row =
+        Row::new("fleet-idle-store", "Nothing to renew: store transactions in 30 s", Kind::Count).under(5.0);
+    pub const ARRIVAL: Row =
+        Row::new("fleet-entry-p99", "A new entry reaches its node, wall, p99", Kind::Millis).under(20.0);
+    pub const REVOCATION: Row =
+        Row::new("fleet-revocation", "A revocation reaches every agent, wall", Kind::Millis).under(500.0);
+    pub const SERVING: Row = Row::new("fleet-restart-serving", "Restart: serving, wall", Kind::Millis).under(5000.0);
+    pub const BACK: Row =
+        Row::new("fleet-restart-back", "Restart: every agent is back, wall", Kind::Millis).under(15_000.0);
+    pub const RESTARTED_MEMORY: Row =
+        Row::new("fleet-restart-memory", "Restart: the server's memory then", Kind::Memory).under(1126.0);
 
-    pub const STOCK_AGENTS: Row = row("stock-agents", "Stock agents", Kind::Count);
-    pub const STOCK_ENTRIES: Row = row("stock-entries", "Entries", Kind::Count);
-    pub const STOCK_CPU: Row = beside_spire("stock-cpu", "Polling every 5 s: CPU", Kind::Cores, 8);
-    pub const STOCK_MEMORY: Row = beside_spire("stock-memory", "Polling: the server's memory", Kind::Memory, 5);
-    pub const STOCK_LATEST: Row = row("stock-slowest", "The slowest poll, wall", Kind::Millis);
-    pub const STOCK_JOIN: Row = beside_spire("stock-join", "A join: CPU", Kind::Millis, 5);
-    pub const STOCK_RESTART: Row = beside_spire("stock-restart", "Restart: serving, wall", Kind::Millis, 5);
+    pub const STOCK_AGENTS: Row = Row::new("stock-agents", "Stock agents", Kind::Count);
+    pub const STOCK_ENTRIES: Row = Row::new("stock-entries", "Stock agents: entries", Kind::Count);
+    pub const STOCK_CPU: Row =
+        Row::new("stock-cpu", "Stock agents, polling every 5 s: CPU", Kind::Cores).times_lower(8.0);
+    pub const STOCK_MEMORY: Row =
+        Row::new("stock-memory", "Stock agents: the server's memory", Kind::Memory).times_lower(5.0);
+    pub const STOCK_LATEST: Row = Row::new("stock-slowest", "Stock agents: the slowest poll, wall", Kind::Millis);
+    pub const STOCK_JOIN: Row = Row::new("stock-join", "Stock agents: a join, CPU", Kind::Millis).times_lower(5.0);
+    pub const STOCK_RESTART: Row =
+        Row::new("stock-restart", "Stock agents: a restart, wall", Kind::Millis).times_lower(5.0);
 }
 
 use rows::*;
@@ -71,22 +71,6 @@ pub const OWN: [Row; 14] = [
 pub const STOCK: [Row; 7] =
     [STOCK_AGENTS, STOCK_ENTRIES, STOCK_CPU, STOCK_MEMORY, STOCK_LATEST, STOCK_JOIN, STOCK_RESTART];
 
-/// What a figure at full size must stay under, in its row's unit.
-const LIMITS: [(&Row, f64); 10] = [
-    (&LOAD, 0.5),
-    (&MEMORY, 1.1 * 1024.0),
-    (&SLOWEST, 600_000.0),
-    (&IDLE, 0.02),
-    (&IDLE_STORE, HEARTBEAT_TRANSACTIONS + 1.0),
-    (&ARRIVAL, 20.0),
-    (&REVOCATION, 500.0),
-    (&SERVING, 5000.0),
-    (&BACK, 15_000.0),
-    (&RESTARTED_MEMORY, 1.1 * 1024.0),
-];
-/// A heartbeat is a write and a read, and two may fall within the measurement.
-const HEARTBEAT_TRANSACTIONS: f64 = 4.0;
-
 #[derive(Debug, Clone, Copy)]
 pub enum Column {
     Tenth(Store),
@@ -102,109 +86,30 @@ impl Column {
             Self::Spire => (row.name.into(), System::SpireTuned),
         }
     }
-
-    fn value(self, row: &Row, figures: &Figures) -> Option<f64> {
-        figures.get(&self.key(row)).map(|figure| figure.value)
-    }
 }
 
 pub fn record(run: &Run<'_>, row: &Row, column: Column, value: f64) {
-    run.record_as(column.key(row), row.kind, Figure { value, samples: 1 });
+    run.record_as(column.key(row), row.kind, Figure::once(value));
 }
 
-pub fn holds(line: &Line) -> bool {
-    OWN.contains(line.row) || STOCK.contains(line.row)
+pub fn by_store(line: Line, figures: &Figures) -> impl Iterator<Item = (Store, Finding)> {
+    STORES.into_iter().map(move |(store, name)| {
+        let (label, ours) = (format!("{}, {name}", line.row.label), figures.get(&Column::Full(store).key(line.row)));
+        (store, Finding { label, ours: ours.copied(), ..Finding::of(line, figures) })
+    })
 }
 
-pub fn table(lines: &[Line], figures: &Figures) -> String {
-    let chosen = |rows: &'static [Row]| lines.iter().map(|line| line.row).filter(|row| rows.contains(row));
-    let own = chosen(&OWN).map(|row| own_cells(row, figures));
-    let growth = chosen(&[LOAD, MEMORY]).map(|row| growth_cells(row, figures));
-    let tables = [
-        (
-            "| Our agents | SQLite, a tenth | SQLite | PostgreSQL, a tenth | PostgreSQL | Target | Result |",
-            own.chain(growth).collect::<Vec<_>>(),
-        ),
-        (
-            "| Stock agents | SQLite | PostgreSQL | SPIRE tuned | Times lower | Target | Result |",
-            chosen(&STOCK).map(|row| stock_cells(row, figures)).collect(),
-        ),
-    ];
-    let text = |(header, rows): (&str, Vec<Vec<String>>)| {
-        let start = format!("{header}\n| --- | ---: | ---: | ---: | ---: | ---: | --- |");
-        rows.iter().fold(start, |table, cells| format!("{table}\n| {} |", cells.join(" | ")))
+pub fn findings(line: Line, figures: &Figures) -> Vec<Finding> {
+    let figure = |column: Column| figures.get(&column.key(line.row));
+    let compared = || {
+        by_store(line, figures).filter(|(_, finding)| finding.ours.is_some()).map(|(store, finding)| {
+            finding.beside("a tenth", figure(Column::Tenth(store))).beside(System::SpireTuned, figure(Column::Spire))
+        })
     };
-    tables.into_iter().filter(|(_, rows)| !rows.is_empty()).map(text).collect::<Vec<_>>().join("\n\n")
-}
-
-fn text(row: &Row, value: Option<f64>) -> String {
-    value.map_or(NOTHING.into(), |value| Figure { value, samples: 1 }.text(row.kind))
-}
-
-/// One word if the stores agree.
-fn result(is_met: impl Fn(Store) -> Option<bool>) -> String {
-    match STORES.map(is_met) {
-        [Some(sqlite), Some(postgres)] if sqlite != postgres => {
-            format!("{} on {}", verdict(false), if sqlite { "PostgreSQL" } else { "SQLite" })
-        }
-        [sqlite, postgres] => sqlite.or(postgres).map_or(NOTHING, verdict).into(),
-    }
-}
-
-fn own_cells(row: &Row, figures: &Figures) -> Vec<String> {
-    let limit = LIMITS.iter().find(|(one, _)| *one == row).map(|(_, limit)| *limit);
-    let columns = STORES.into_iter().flat_map(|store| [Column::Tenth(store), Column::Full(store)]);
-    let mut cells = vec![row.label.to_owned()];
-    cells.extend(columns.map(|column| text(row, column.value(row, figures))));
-    cells.push(limit.map_or(NOTHING.into(), |limit| format!("under {}", text(row, Some(limit)))));
-    cells.push(result(|store| Some(Column::Full(store).value(row, figures)? < limit?)));
-    cells
-}
-
-fn growth_cells(row: &Row, figures: &Figures) -> Vec<String> {
-    // Rounded up, so that a near miss never reads as its target.
-    let times = |store| {
-        Some(
-            (Column::Full(store).value(row, figures)? / Column::Tenth(store).value(row, figures)? * 10.0).ceil() / 10.0,
-        )
-    };
-    let mut cells = vec![format!("{}, times a tenth's", row.label)];
-    for store in STORES {
-        cells.extend([NOTHING.into(), times(store).map_or(NOTHING.into(), |times| format!("{times:.1}"))]);
-    }
-    cells.extend([format!("at most {GROWTH}"), result(|store| Some(times(store)? <= GROWTH))]);
-    cells
-}
-
-fn stock_cells(row: &Row, figures: &Figures) -> Vec<String> {
-    let times = |store| {
-        let (spire, ours) = (Column::Spire.value(row, figures)?, Column::Full(store).value(row, figures)?);
-        row.target.map(|_| (spire / ours * 10.0).floor() / 10.0)
-    };
-    let ratios: Vec<_> = STORES.into_iter().filter_map(times).map(|times| format!("{times:.1}")).collect();
-    let columns = STORES.map(Column::Full).into_iter().chain([Column::Spire]);
-    let mut cells = vec![row.label.to_owned()];
-    cells.extend(columns.map(|column| text(row, column.value(row, figures))));
-    cells.push(if ratios.is_empty() { NOTHING.into() } else { ratios.join(", ") });
-    cells.push(row.target.map_or(NOTHING.into(), |target| target.to_string()));
-    cells.push(result(|store| Some(times(store)? >= f64::from(row.target?))));
-    cells
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_miss_on_one_store_names_it() {
-        let figures = |row: &Row, values: [(Column, f64); 3]| {
-            values.into_iter().map(|(column, value)| (column.key(row), Figure { value, samples: 1 })).collect()
-        };
-        let [sqlite, postgres] = STORES.map(Column::Full);
-        let load = figures(&LOAD, [(sqlite, 0.4), (postgres, 0.5), (Column::Tenth(Store::Sqlite), 0.03)]);
-        assert_eq!(own_cells(&LOAD, &load)[6], "**missed** on PostgreSQL");
-        assert_eq!(growth_cells(&LOAD, &load)[2..].join("|"), "13.4|–|–|at most 11|**missed**");
-        let stock = figures(&STOCK_CPU, [(sqlite, 0.125), (postgres, 0.0625), (Column::Spire, 1.0)]);
-        assert_eq!(stock_cells(&STOCK_CPU, &stock)[4..].join("|"), "8.0, 16.0|8|met");
-    }
+    let growth = compared().filter(|_| [LOAD, MEMORY].contains(line.row)).map(|finding| Finding {
+        label: format!("{}: its growth", finding.label),
+        target: Some(Target::AtMostTimes(GROWTH)),
+        ..finding
+    });
+    compared().chain(growth).collect()
 }
