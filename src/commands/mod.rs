@@ -7,6 +7,7 @@ mod confirm;
 pub mod credentials;
 pub mod daemon;
 pub mod dev;
+pub mod doctor;
 pub mod entry;
 pub mod federation;
 pub mod import;
@@ -59,6 +60,8 @@ pub enum Command {
     Migration(migration::Args),
     /// Show the server's state, and the revocation bounds that hold
     Status(status::Args),
+    /// Check configuration, sockets, clocks, keys, the store and partners, and say what to do
+    Doctor(Box<doctor::Args>),
     /// Sign a Kubernetes cluster's service-account tokens, and rotate their keys
     Ksa(Box<ksa::Args>),
     /// Make a key-encryption key, or get a lost one back from a running server
@@ -75,6 +78,7 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Maintenance(args) => return maintenance::run(args).await,
+            Self::Doctor(args) => return doctor::run(*args).await,
             Self::Dev(args) => dev::run(args).await,
             Self::Server(options) => daemon::server(*options).await,
             Self::Agent(options) => daemon::agent(*options).await,

@@ -80,6 +80,7 @@ fn notes(status: &ServerStatus, edges: &[EdgeStatus]) -> Vec<String> {
             status.worst_skew_ms >= 5000,
             format!("A node's clock is {} off; `node list` shows which.", span_ms(status.worst_skew_ms)),
         ),
+        (!status.twin.is_empty(), format!("{} has this replica's ID; `doctor` says what to do.", status.twin)),
         (status.crl_too_large, "The CRL is over 1 MiB, so agents don't serve it; the server's URL does.".into()),
     ];
     let not_fresh = edges.iter().filter(|edge| edge.state != "fresh").filter_map(|status| {

@@ -282,7 +282,7 @@ async fn trust_goes_stale_and_expires_behind_a_silent_link_and_recovers() {
     wait_until_connected(&agent, false).await;
     refused_as("has expired").await;
     receiver_sees(Freshness::Expired).await;
-    assert_eq!(agent.metric(r#"bonafide_agent_trust_state{domain="a.test",state="expired"}"#).await, 1.0);
+    assert_eq!(agent.metric(r#"bonafide_agent_trust_state{trust_domain="a.test",state="expired"}"#).await, 1.0);
     assert!(agent.metric("bonafide_agent_trust_age_seconds").await >= 6.0);
     assert_eq!(agent.get("/ready").await.0, 503);
     assert_eq!(agent.fetch_x509().await.unwrap().svids[0].spiffe_id, WEB);

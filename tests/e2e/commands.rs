@@ -126,7 +126,7 @@ async fn it_reports_its_state_and_shuts_down_cleanly() {
     for (name, value) in [("entries", 2), ("nodes", 1), ("connected_nodes", 1), ("jwt_svids_issued_total", 1)] {
         assert_eq!(server.metric(&format!("bonafide_server_{name}")).await, f64::from(value), "{name}");
     }
-    let signed = r#"bonafide_server_calls_total{service="bonafide.v1.Node",method="SignJwt",code="0"}"#;
+    let signed = r#"bonafide_server_calls_total{service="bonafide.v1.Node",method="SignJwt",code="OK"}"#;
     assert_eq!(server.metric(signed).await, 1.0);
     let status = server.admin("status").json().await;
     assert_eq!(json!([status["listen_address"], status["connected_nodes"]]), json!([server.address(), 1]));

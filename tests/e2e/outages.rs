@@ -69,7 +69,10 @@ impl Chain {
         if agent_answers {
             assert_refused(self.agent.validate_jwt(&self.token, API).await, "trust in b.test has expired");
             eventually("the bundle is withdrawn", async || !serves_bundle(&self.agent, "b.test").await).await;
-            assert_eq!(self.agent.metric(r#"bonafide_agent_trust_state{domain="b.test",state="expired"}"#).await, 1.0);
+            assert_eq!(
+                self.agent.metric(r#"bonafide_agent_trust_state{trust_domain="b.test",state="expired"}"#).await,
+                1.0
+            );
         }
     }
 

@@ -43,6 +43,10 @@ impl NodePolicies {
         self.texts.iter().flat_map(|(audience, text)| text.migrations.iter().map(move |one| (audience, one)))
     }
 
+    pub fn texts(&self) -> Arc<PolicyTexts> {
+        self.texts.clone()
+    }
+
     pub fn text(&self, audience: &str) -> AudiencePolicy {
         self.texts.get(audience).cloned().unwrap_or_default()
     }

@@ -179,7 +179,9 @@ async fn sign(agent: &Agent, wish: &Wish, owner: Owner) -> Outcome {
         agent.link.sign_jwt(SignJwtRequest { subject, audiences: wish.audiences.to_vec() }).await
     };
     let late = |_| Err(Status::unavailable("the server is too slow"));
+    let asked = std::time::Instant::now();
     let answer = tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(late);
+    agent.metrics.time_signing("jwt", asked);
     agent.metrics.count_signing("jwt", answer.is_ok());
     let answer = answer.map_err(|status| match status.code() {
         Code::NotFound => Status::aborted(status.message()),

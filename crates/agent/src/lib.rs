@@ -4,6 +4,7 @@ mod agent;
 mod api;
 mod attest;
 mod bundles;
+mod checkup;
 mod decisions;
 mod entries;
 mod fair;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use bonafide_client::Node;
 use bonafide_runtime::{Shutdown, config::required, listen, observe::Observer};
+pub use checkup::examine;
 pub use options::{Mode, Options, SdsOptions};
 use tokio::signal::unix::Signal;
 

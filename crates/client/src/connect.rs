@@ -52,7 +52,7 @@ async fn open(name: &str, address: impl ToSocketAddrs, config: Arc<ClientConfig>
     tokio::time::timeout(PATIENCE, handshakes).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
 }
 
-async fn open_as(
+pub(crate) async fn open_as(
     server: &Server,
     verifier: Arc<dyn ServerCertVerifier>,
     identity: Option<Identity>,

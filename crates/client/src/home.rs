@@ -13,7 +13,7 @@ use bonafide_tls::PrivateKey;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-const FILE: &str = "node.json";
+pub(crate) const FILE: &str = "node.json";
 const FORMAT: u32 = 1;
 
 #[derive(Deserialize)]
@@ -42,13 +42,17 @@ pub(crate) struct Home {
     pin: Mutex<Fingerprint>,
     /// Set while an invite names a key that we don't know, until a statement shows that it is of the same line.
     unproven_since: Mutex<Option<Record>>,
-    _lock: DirectoryLock,
+    _lock: Option<DirectoryLock>,
 }
 
 impl Home {
     pub(crate) fn open(directory: &Path, invite: Option<&Invite>) -> anyhow::Result<Self> {
         files::own_directory(directory, 0o700)?;
-        let lock = files::lock_directory(directory)?;
+        Self::load(directory, invite, Some(files::lock_directory(directory)?))
+    }
+
+    /// Writes nothing. Without the lock, it is only for looking at.
+    pub(crate) fn load(directory: &Path, invite: Option<&Invite>, lock: Option<DirectoryLock>) -> anyhow::Result<Self> {
         let path = directory.join(FILE);
         let on_disk = if path.exists() { Some(read(&path)?) } else { None };
         let mut unproven_since = None;

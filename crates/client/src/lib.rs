@@ -23,6 +23,6 @@ pub use evidence::EvidenceOptions;
 pub use follow::{Follower, Update};
 pub use lifetime::Lifetime;
 pub use link::Link;
-pub use node::Node;
+pub use node::{Node, measure_skew};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

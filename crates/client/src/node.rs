@@ -1,5 +1,7 @@
 //! A node's life: connect, prove who it is, follow, and do the right thing when that ends.
 
+mod checkup;
+
 use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
@@ -15,6 +17,7 @@ use bonafide_proto::{
 };
 use bonafide_runtime::config::Usage;
 use bonafide_tls::{Identity, PrivateKey, clock};
+pub use checkup::measure_skew;
 use parking_lot::Mutex;
 
 use crate::{
@@ -67,7 +70,10 @@ struct Svid {
 impl Node {
     /// Locks `data_dir`. An invite is needed until the node has joined.
     pub fn open(data_dir: &Path, invite: Option<Invite>, evidence: Option<Arc<dyn Source>>) -> anyhow::Result<Self> {
-        let home = Home::open(data_dir, invite.as_ref())?;
+        Self::at(Home::open(data_dir, invite.as_ref())?, invite, evidence)
+    }
+
+    fn at(home: Home, invite: Option<Invite>, evidence: Option<Arc<dyn Source>>) -> anyhow::Result<Self> {
         let token = invite.and_then(|invite| invite.token);
         if !home.key_is_saved() && token.is_none() {
             let missing =

@@ -28,11 +28,24 @@ pub enum Door {
     Abstract(UnixListener),
 }
 
+pub fn abstract_name(settings: &Settings) -> Option<&str> {
+    settings.socket.to_str()?.strip_prefix('@')
+}
+
+/// Whether something listens on an abstract socket.
+pub fn is_taken(name: &str) -> bool {
+    net::SocketAddr::from_abstract_name(name).and_then(|address| net::UnixStream::connect_addr(&address)).is_ok()
+}
+
+/// Of a socket that is a file.
+pub fn mode(settings: &Settings) -> u32 {
+    if settings.api_server_uid == rustix::process::geteuid().as_raw() { 0o600 } else { 0o666 }
+}
+
 impl Door {
     pub fn open(settings: &Settings) -> anyhow::Result<Self> {
-        let Some(name) = settings.socket.to_str().and_then(|path| path.strip_prefix('@')) else {
-            let is_own = settings.api_server_uid == rustix::process::geteuid().as_raw();
-            return listen::unix(&settings.socket, if is_own { 0o600 } else { 0o666 }, None).map(Self::File);
+        let Some(name) = abstract_name(settings) else {
+            return listen::unix(&settings.socket, mode(settings), None).map(Self::File);
         };
         let bind = || {
             let listener = net::UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(name)?)?;

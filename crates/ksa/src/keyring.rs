@@ -75,7 +75,8 @@ fn open_kek(settings: &Settings, may_make: bool) -> anyhow::Result<KeyEncryption
 }
 
 impl Keyring {
-    pub fn open(settings: &Settings) -> anyhow::Result<Self> {
+    /// It writes only for a new signer, whose key-encryption key it makes.
+    pub fn read(settings: &Settings) -> anyhow::Result<Self> {
         let path = settings.data_dir.join(FILE);
         let is_new = !path.exists();
         let view = KsaView {
@@ -95,6 +96,11 @@ impl Keyring {
             settings.data_dir.display(),
             keyring.view.cluster
         );
+        Ok(keyring)
+    }
+
+    pub fn open(settings: &Settings) -> anyhow::Result<Self> {
+        let mut keyring = Self::read(settings)?;
         keyring.view.cluster.clone_from(&settings.cluster);
         keyring.import(&settings.import_key, Origin::Imported)?;
         keyring.import(&settings.import_legacy_key, Origin::Legacy)?;

@@ -2,6 +2,7 @@
 //!
 //! It signs from what its disk holds. The server only tells it which versions count, and the other signers' keys.
 
+mod checkup;
 mod claims;
 mod cluster;
 mod door;
@@ -9,6 +10,7 @@ mod follow;
 mod import;
 mod key;
 mod keyring;
+mod metrics;
 mod options;
 mod record;
 mod signer;
@@ -17,6 +19,7 @@ use std::time::Duration;
 
 use bonafide_client::Node;
 use bonafide_runtime::{Shutdown, observe::Observer};
+pub use checkup::examine;
 pub use options::Options;
 
 use crate::{door::Door, keyring::Keyring, options::Settings, signer::Signer};
@@ -33,6 +36,7 @@ pub async fn run(options: Options, observer: Observer, shutdown: Shutdown) -> an
     // Before joining, so that a socket that can't be had doesn't cost the invite.
     let door = Door::open(&settings)?;
     let signer = Signer::new(settings, keyring, &observer)?;
+    metrics::watch(&observer, &signer);
 
     let tasks = Shutdown::default();
     tasks.spawn(door.serve(signer.clone(), tasks.clone()));

@@ -3,6 +3,7 @@
 //! It verifies, decides, drains and cuts through `bonafide_workload::receiver`, and adds only the forwarding.
 
 mod body;
+mod checkup;
 mod config;
 mod config_file;
 mod connection;
@@ -23,6 +24,7 @@ mod upstream;
 mod wire;
 mod workers;
 
+pub use checkup::examine;
 pub use config::Config;
 pub use config_file::ConfigFile;
 pub use run::{Options, run};

@@ -5,9 +5,9 @@ use std::sync::{
     atomic::{AtomicI64, Ordering::Relaxed},
 };
 
-use bonafide_runtime::observe::Observer;
+use bonafide_runtime::{held, observe::Observer};
 use bonafide_tls::clock;
-use bonafide_workload::receiver::Gate;
+use bonafide_workload::{X509Source, receiver::Gate};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
 use crate::{config::Endpoint, failure::Failure, workers::Workers};
@@ -24,7 +24,11 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(observer: &Observer, gate: Gate, workers: Arc<Workers>) -> Self {
+    pub fn new(observer: &Observer, gate: Gate, identity: X509Source, workers: Arc<Workers>) -> Self {
+        watch_what_is_held(observer, &gate, identity);
+        let reloads: Family<Labels<1>, Counter> = Family::default();
+        // A series that began at its first failure would show no increase.
+        reloads.get_or_create_owned(&[("outcome", "failed")]);
         let decisions: Family<Labels<2>, Counter> =
             observer.metric("proxy_decisions", "Calls that were decided", Default::default());
         let dropped: Counter =
@@ -51,11 +55,7 @@ impl Metrics {
                 "Connections closed before any call",
                 Default::default(),
             ),
-            reloads: observer.metric(
-                "proxy_reloads",
-                "Times that the configuration was read again",
-                Default::default(),
-            ),
+            reloads: observer.metric("proxy_reloads", "Times that the configuration was read again", reloads),
             unserved_audiences: observer.metric(
                 "proxy_unserved_audiences",
                 "Audiences in routes but not in the entry",
@@ -94,4 +94,16 @@ impl Metrics {
         let now = clock::now().unix();
         self.warned_at[kind].swap(now, Relaxed) != now
     }
+}
+
+fn watch_what_is_held(observer: &Observer, gate: &Gate, identity: X509Source) {
+    let (for_trust, for_policies, for_problem) = (gate.clone(), gate.clone(), gate.clone());
+    held::trust(observer, "proxy", move || Some((for_trust.rules().trust.clone(), clock::now())));
+    held::policies(observer, "proxy", move || for_policies.rules().policies.versions().collect());
+    observer.gauge("proxy_connected", "1 while updates come from the agent", move || {
+        for_problem.problem().is_none().into()
+    });
+    observer.gauge("proxy_svid_expiry_timestamp_seconds", "When its X.509-SVID runs out; 0 without one", move || {
+        identity.svid().map_or(0.0, |svid| svid.expires_at() as f64)
+    });
 }

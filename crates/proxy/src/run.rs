@@ -55,7 +55,7 @@ pub async fn run(mut file: ConfigFile, config: Config, observer: Observer, shutd
     };
     let (workers, _threads) = Workers::start(config.threads)?;
     let workers = Arc::new(workers);
-    let metrics = Metrics::new(&observer, gate.clone(), workers.clone());
+    let metrics = Metrics::new(&observer, gate.clone(), identity.clone(), workers.clone());
     let id = identity.svid()?.id().clone();
     let common = Arc::new(Common { client, identity, id, trust, gate, canaries, workers, metrics });
     let mut proxy = match Proxy::start(config, common.clone()) {

@@ -71,7 +71,8 @@ pub(crate) fn parent(path: &Path) -> &Path {
 
 /// Creates a directory with `mode` if it is missing, and refuses one that another user could put files in.
 pub fn own_directory(path: &Path, mode: u32) -> anyhow::Result<()> {
-    ensure!(!path.starts_with("~"), "{} begins with ~, which only a shell expands; write the path out", path.display());
+    let user = rustix::process::geteuid().as_raw();
+    check_directory(path, user)?;
     if !path.exists() {
         DirBuilder::new()
             .recursive(true)
@@ -81,10 +82,19 @@ pub fn own_directory(path: &Path, mode: u32) -> anyhow::Result<()> {
             .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
             .with_context(|| format!("can't create directory {}", path.display()))?;
     }
+    check_directory(path, user)
+}
+
+/// Refuses a directory that anybody but `user` and root could put files in. One that is missing passes.
+pub fn check_directory(path: &Path, user: u32) -> anyhow::Result<()> {
+    ensure!(!path.starts_with("~"), "{} begins with ~, which only a shell expands; write the path out", path.display());
+    if !path.exists() {
+        return Ok(());
+    }
     let found = fs::metadata(path).with_context(|| format!("can't read {}", path.display()))?;
     ensure!(found.is_dir(), "{} is not a directory", path.display());
     ensure!(
-        [0, rustix::process::geteuid().as_raw()].contains(&found.uid()) && found.mode() & 0o022 == 0,
+        [0, user].contains(&found.uid()) && found.mode() & 0o022 == 0,
         "other users can write to {}, so they could replace what is kept there; \
          use a directory of its own that only this user can write",
         path.display()

@@ -1,9 +1,11 @@
 //! What every daemon needs: configuration, logs, metrics, health, sockets, private files and shutdown.
 
 mod authority;
+pub mod checkup;
 pub mod config;
 pub mod files;
 pub mod grpc;
+pub mod held;
 pub mod listen;
 pub mod log_file;
 pub mod logs;

@@ -36,16 +36,25 @@ impl Drop for UnixSocket {
     }
 }
 
-/// Listens at `path`, in a directory that only this user can write, in place of a dead process's socket.
-pub fn unix(path: &Path, mode: u32, group: Option<u32>) -> anyhow::Result<UnixSocket> {
+/// Refuses a path that is too long, or that another kind of file has.
+pub fn check_socket_path(path: &Path) -> anyhow::Result<()> {
     let shown = path.display();
     ensure!(
         path.as_os_str().len() <= MAX_SOCKET_PATH_BYTES,
         "the socket path {shown} is longer than the {MAX_SOCKET_PATH_BYTES} bytes that Linux allows"
     );
-    files::own_directory(files::parent(path), 0o755)?;
     if let Ok(found) = fs::symlink_metadata(path) {
         ensure!(found.file_type().is_socket(), "{shown} exists and is not a socket");
+    }
+    Ok(())
+}
+
+/// Listens at `path`, in a directory that only this user can write, in place of a dead process's socket.
+pub fn unix(path: &Path, mode: u32, group: Option<u32>) -> anyhow::Result<UnixSocket> {
+    let shown = path.display();
+    check_socket_path(path)?;
+    files::own_directory(files::parent(path), 0o755)?;
+    if fs::symlink_metadata(path).is_ok() {
         if std::os::unix::net::UnixStream::connect(path).is_ok() {
             bail!("another process is listening on {shown}");
         }

@@ -1,6 +1,11 @@
 //! `/live`, `/ready` and `/metrics`.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header::CONTENT_TYPE};
@@ -10,6 +15,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::prometheus_text,
+    metrics::{family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
 use tokio::sync::Semaphore;
@@ -19,8 +25,45 @@ use crate::{Shutdown, listen};
 const MAX_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// By their numbers.
+const CODES: [&str; 17] = [
+    "OK",
+    "Canceled",
+    "Unknown",
+    "InvalidArgument",
+    "DeadlineExceeded",
+    "NotFound",
+    "AlreadyExists",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "FailedPrecondition",
+    "Aborted",
+    "OutOfRange",
+    "Unimplemented",
+    "Internal",
+    "Unavailable",
+    "DataLoss",
+    "Unauthenticated",
+];
+
+type Level = Gauge<f64, AtomicU64>;
+type Labels = Vec<(&'static str, String)>;
+/// One series of a gauge: its labels and its value.
+pub type Sample = (Labels, f64);
 type Page = Box<dyn Fn() -> Option<String> + Send>;
 type Check = Box<dyn Fn() -> Result<(), String> + Send>;
+
+/// A gRPC code as a label.
+pub fn code_name(code: tonic::Code) -> &'static str {
+    CODES.get(code as usize).copied().unwrap_or("Unknown")
+}
+
+/// For the seconds that a signature takes, from one in memory to a batch in a distant token.
+pub fn latency_histogram() -> Histogram {
+    Histogram::new([
+        0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0,
+    ])
+}
 
 /// Where the roles of one process put their metrics and readiness checks.
 #[derive(Clone)]
@@ -33,6 +76,7 @@ struct Parts {
     registry: Registry,
     before_scrape: Vec<Box<dyn Fn() + Send>>,
     checks: Vec<Check>,
+    ready: Gauge,
     pages: Vec<(&'static str, Page)>,
 }
 
@@ -40,13 +84,18 @@ impl Observer {
     /// Serves on `address`, or on a free loopback port, until the shutdown.
     pub fn serve(address: Option<SocketAddr>, shutdown: &Shutdown) -> anyhow::Result<Self> {
         let listener = listen::tcp(address.unwrap_or(([127, 0, 0, 1], 0).into()))?;
+        let ready: Gauge = Gauge::default();
         let parts = Parts {
             registry: Registry::with_prefix("bonafide"),
             before_scrape: Vec::new(),
             checks: Vec::new(),
+            ready: ready.clone(),
             pages: Vec::new(),
         };
         let observer = Self { parts: Arc::new(Mutex::new(parts)), address: listener.local_addr()? };
+        observer.metric("ready", "1 while /ready passes", ready);
+        let release = || vec![(vec![("version", env!("CARGO_PKG_VERSION").to_owned())], 1.0)];
+        observer.gauges("build_info", "1, with the release", release);
         tracing::info!(address = %observer.address, "serving /live, /ready and /metrics");
 
         let (serving, slots) = (observer.clone(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
@@ -80,6 +129,23 @@ impl Observer {
         metric
     }
 
+    /// Serves what `read` gives at each scrape.
+    pub fn gauge(&self, name: &str, help: &str, read: impl Fn() -> f64 + Send + 'static) {
+        let gauge = self.metric(name, help, Level::default());
+        self.before_scrape(move || _ = gauge.set(read()));
+    }
+
+    /// The same with labels. A series that `read` no longer gives is gone.
+    pub fn gauges(&self, name: &str, help: &str, read: impl Fn() -> Vec<Sample> + Send + 'static) {
+        let family = self.metric(name, help, Family::<Labels, Level>::default());
+        self.before_scrape(move || {
+            family.clear();
+            for (labels, value) in read() {
+                family.get_or_create(&labels).set(value);
+            }
+        });
+    }
+
     /// For gauges that are cheaper to read when asked than to keep current.
     pub fn before_scrape(&self, refresh: impl Fn() + Send + 'static) {
         self.parts.lock().before_scrape.push(Box::new(refresh));
@@ -107,6 +173,8 @@ impl Observer {
             },
             "/metrics" => {
                 parts.before_scrape.iter().for_each(|refresh| refresh());
+                let is_ready = !parts.checks.is_empty() && parts.checks.iter().all(|check| check().is_ok());
+                parts.ready.set(is_ready.into());
                 content_type = prometheus_text::CONTENT_TYPE;
                 let mut text = String::new();
                 match prometheus_text::encode(&mut text, &parts.registry) {

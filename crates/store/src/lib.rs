@@ -16,7 +16,8 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 pub use audit::{AuditHead, AuditRow};
 pub use backup::{Summary, check_backup, is_backup};
 pub use journal::{Journal, Mirror};
-pub use postgres::{Address, AddressError};
+pub use postgres::{Address, AddressError, inspect::inspect_database};
+pub use sqlite::inspect::inspect_file;
 pub use store::{LedgerReader, Locked, Store};
 
 /// Raised whenever a store of this release could be misread by an earlier one.

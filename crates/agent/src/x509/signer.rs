@@ -61,7 +61,10 @@ async fn sign(agent: &Agent, batch: &[Arc<Entry>]) -> Result<(), Status> {
             tokio::task::yield_now().await;
         }
     }
-    let answers = agent.link.sign_x509(SignX509Request { items }).await?.items;
+    let asked = std::time::Instant::now();
+    let answers = agent.link.sign_x509(SignX509Request { items }).await;
+    let answers = answers.inspect_err(|_| batch.iter().for_each(|_| agent.metrics.count_signing("x509", false)))?.items;
+    agent.metrics.time_signing("x509", asked);
     if answers.len() != batch.len() {
         return Err(Status::internal("the server's answer doesn't match the request"));
     }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bonafide_client::backoff;
+use bonafide_client::{Lifetime, backoff};
 use bonafide_core::{Entry, Now, Uptime};
 use hashlink::LinkedHashMap;
 use tokio::sync::Notify;
@@ -101,6 +101,10 @@ impl Slots {
 
     pub fn count(&self) -> usize {
         self.slots.values().filter(|slot| slot.svid.is_some()).count()
+    }
+
+    pub fn lifetimes(&self) -> impl Iterator<Item = Lifetime> {
+        self.slots.values().filter_map(|slot| Some(slot.svid.as_ref()?.lifetime))
     }
 
     /// Rung when a lane has work.

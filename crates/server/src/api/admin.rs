@@ -119,6 +119,7 @@ impl Admin for Api {
             store_error: self.log.store_error().unwrap_or_default(),
             store_age_ms: millis(state.store_age(now)),
             replicas,
+            twin: self.replicas.twin.name().unwrap_or_default(),
             journal_error: self.log.journal_error().unwrap_or_default(),
             last_backup_at,
             backup_error: backup_error.unwrap_or_default(),

@@ -17,12 +17,15 @@ pub async fn refuse_lost_store(log: &Log, settings: &Settings) -> anyhow::Result
     if log.state().meta.is_some() {
         return Ok(());
     }
+    let Err(refusal) = check_new_domain(settings) else { return Ok(()) };
+    // Another replica may have made the domain, and then the marker, since we read the store.
+    log.follow().await?;
+    if log.state().meta.is_some() { Ok(()) } else { Err(refusal) }
+}
+
+/// Whether a new domain may begin in an empty store.
+pub fn check_new_domain(settings: &Settings) -> anyhow::Result<()> {
     if let Some(marker) = path(settings).filter(|path| path.exists()) {
-        // Another replica may have made the domain, and then the marker, since we read the store.
-        log.follow().await?;
-        if log.state().meta.is_some() {
-            return Ok(());
-        }
         bail!(
             "the key-encryption key has sealed this domain's keys before, but the store is gone or empty. Put the \
              store back; or, to start a new trust domain that no node or partner knows, remove {}",

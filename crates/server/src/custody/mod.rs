@@ -1,5 +1,6 @@
 //! Making, opening and destroying the domain's private keys.
 
+mod checkup;
 mod health;
 mod marker;
 mod options;
@@ -14,6 +15,7 @@ use bonafide_core::TrustDomain;
 use bonafide_keys::{Managers, Upstream, blocking};
 use bonafide_runtime::Shutdown;
 use bonafide_tls::clock;
+pub use checkup::examine;
 pub use marker::mark_domain;
 pub use options::KeyOptions;
 use options::Place;
@@ -32,17 +34,24 @@ pub struct Custody {
 }
 
 impl Custody {
-    /// Changes the key-encryption key if that is asked for, and fails if a stored key can't be unsealed.
-    pub async fn open(log: &Log, settings: &Settings, kek_file: &Path) -> anyhow::Result<Self> {
+    fn new(settings: &Settings, kek_file: &Path) -> anyhow::Result<Self> {
         let (domain, options) = (settings.domain.clone(), settings.keys.clone());
-        marker::refuse_lost_store(log, settings).await?;
         let managers = Arc::new(options.managers()?);
         let source = options.kek_wrapper.clone().map_or_else(|| Source::File(kek_file.into()), Source::Wrapper);
         let sealer = Sealer::new(source, domain.clone(), managers.clone());
-        let custody = Self { upstream: options.upstream(&managers)?, domain, options, managers, sealer };
+        Ok(Self { upstream: options.upstream(&managers)?, domain, options, managers, sealer })
+    }
 
-        let KeyOptions { previous_kek_file: file, previous_kek_wrapper: wrapper, .. } = custody.options.clone();
-        if let Some(previous) = file.map(Source::File).or(wrapper.map(Source::Wrapper)) {
+    fn previous_source(&self) -> Option<Source> {
+        let KeyOptions { previous_kek_file: file, previous_kek_wrapper: wrapper, .. } = self.options.clone();
+        file.map(Source::File).or(wrapper.map(Source::Wrapper))
+    }
+
+    /// Changes the key-encryption key if that is asked for, and fails if a stored key can't be unsealed.
+    pub async fn open(log: &Log, settings: &Settings, kek_file: &Path) -> anyhow::Result<Self> {
+        marker::refuse_lost_store(log, settings).await?;
+        let custody = Self::new(settings, kek_file)?;
+        if let Some(previous) = custody.previous_source() {
             custody.sealer.change_from(previous, log).await?;
         }
         // A new domain's first key shows what is wrong by itself. Otherwise it would show only at a rotation.

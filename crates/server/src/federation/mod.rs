@@ -18,7 +18,7 @@ use bonafide_proto::v1;
 use bonafide_tls::clock;
 pub use edge::{EdgeRecord, Profile, Source, https_url, put_edge, remove_edge, start_edge};
 pub use endpoint::serve;
-pub use fetch::PollError;
+pub use fetch::{PollError, unauthenticated_client};
 pub use partner::{forget_partner, set_by_hand};
 pub use poller::{PollStatus, Pollers};
 pub use web_identity::web_identity;

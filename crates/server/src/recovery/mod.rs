@@ -19,7 +19,7 @@ use crate::{
 const MAX_LISTED: usize = 100;
 
 /// A journal that has been read, with the store that it is of.
-struct Journal {
+pub struct Journal {
     mirror: Mirror,
     lineage: Lineage,
 }
@@ -64,20 +64,26 @@ fn read_lineage(bytes: &[u8]) -> anyhow::Result<Lineage> {
     }
 }
 
+/// The journal, if there is one. It must be whole, and of the store that has `lineage`.
+pub fn own_journal(path: &Path, lineage: &Lineage) -> anyhow::Result<Option<Journal>> {
+    ensure!(!lineage.is_unfinished, "a restore into this store did not finish; run `bonafide restore` again");
+    if !path.exists() {
+        return Ok(None);
+    }
+    let name = path.display();
+    let journal = Journal::read(path).context("the journal is not whole; move it away to begin a new one")?;
+    ensure!(
+        !lineage.id.is_empty(),
+        "the store is empty, but {name} is the journal of one. Check --store, or bring it back with `bonafide restore`"
+    );
+    ensure!(journal.lineage.id == lineage.id, "the journal {name} is of another store; check --store, or move it away");
+    Ok(Some(journal))
+}
+
 /// Brings a store that has gone back up to date from the journal, and keeps the journal from then on.
 pub async fn start(log: &Log, path: &Path) -> anyhow::Result<()> {
     let (name, lineage) = (path.display(), log.state().lineage.clone());
-    ensure!(!lineage.is_unfinished, "a restore into this store did not finish; run `bonafide restore` again");
-    if path.exists() {
-        let journal = Journal::read(path).context("the journal is not whole; move it away to begin a new one")?;
-        ensure!(
-            !lineage.id.is_empty(),
-            "the store is empty, but {name} is the journal of one. Check --store, or bring it back with `bonafide restore`"
-        );
-        ensure!(
-            journal.lineage.id == lineage.id,
-            "the journal {name} is of another store; check --store, or move it away"
-        );
+    if let Some(journal) = own_journal(path, &lineage)? {
         let (known, stored) = (journal.mirror.revision, log.state().revision);
         // Another replica may write meanwhile.
         while log.state().revision < known {

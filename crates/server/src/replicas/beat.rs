@@ -47,6 +47,7 @@ impl Context {
         let mut roll = Roll { leases_until, ..Roll::default() };
         for one in present {
             if *one.replica == *replicas.id {
+                replicas.twin.look_at(&one.report);
                 roll.leases = one.leases;
                 continue;
             }

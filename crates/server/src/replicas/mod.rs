@@ -6,6 +6,7 @@
 mod beat;
 mod report;
 mod storage;
+mod twin;
 
 use std::{
     sync::{
@@ -19,7 +20,9 @@ use bonafide_core::{SpiffeId, Uptime, time::millis};
 use bonafide_proto::v1;
 use bonafide_tls::clock;
 use report::Other;
-pub use storage::{Notices, Opened, StoreUrl, connect, open, own_id};
+pub use storage::{
+    Notices, Opened, StoreUrl, check_domain, check_place, connect, embedded, name as store_name, open, own_id,
+};
 use tokio::sync::{Notify, watch};
 
 use crate::{
@@ -65,12 +68,20 @@ pub struct Replicas {
     wanted: AtomicU64,
     /// Rung when the others should not have to wait for the next heartbeat.
     has_news: Notify,
+    pub twin: twin::Twin,
 }
 
 impl Replicas {
     pub fn new(id: Arc<str>, port: u16) -> Self {
         let name = format!("{}:{port}", rustix::system::uname().nodename().to_string_lossy());
-        Self { id, name, roll: watch::Sender::default(), wanted: AtomicU64::new(0), has_news: Notify::new() }
+        Self {
+            id,
+            name,
+            roll: watch::Sender::default(),
+            wanted: AtomicU64::new(0),
+            has_news: Notify::new(),
+            twin: twin::Twin::default(),
+        }
     }
 
     fn roll(&self) -> Arc<Roll> {

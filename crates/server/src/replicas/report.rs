@@ -19,7 +19,7 @@ pub(super) struct Report {
     #[prost(fixed64, tag = "1")]
     nonce: u64,
     #[prost(string, tag = "2")]
-    name: String,
+    pub name: String,
     #[prost(string, tag = "3")]
     version: String,
     #[prost(uint64, tag = "4")]
@@ -27,7 +27,7 @@ pub(super) struct Report {
     #[prost(uint64, tag = "5")]
     wanted: u64,
     #[prost(uint64, tag = "6")]
-    lease_ms: u64,
+    pub lease_ms: u64,
     #[prost(uint64, tag = "7")]
     revocation_bound_ms: u64,
     /// The connected ones.
@@ -35,6 +35,9 @@ pub(super) struct Report {
     nodes: Vec<NodeReport>,
     #[prost(message, repeated, tag = "9")]
     polls: Vec<PollReport>,
+    /// Tells two servers with one ID apart.
+    #[prost(fixed64, tag = "10")]
+    pub process: u64,
 }
 
 #[derive(Message)]
@@ -98,6 +101,7 @@ impl Context {
         };
         Report {
             nonce: fastrand::u64(..),
+            process: self.replicas.twin.process,
             name: self.replicas.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             revision: state.revision,

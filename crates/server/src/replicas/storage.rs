@@ -54,11 +54,11 @@ pub struct Opened {
     pub notices: Arc<Notices>,
 }
 
-fn embedded(settings: &Settings) -> PathBuf {
+pub fn embedded(settings: &Settings) -> PathBuf {
     settings.data_dir.join("store/bonafide.sqlite")
 }
 
-fn name(settings: &Settings) -> String {
+pub fn name(settings: &Settings) -> String {
     settings.store.as_ref().map_or_else(|| embedded(settings).display().to_string(), ToString::to_string)
 }
 
@@ -78,17 +78,21 @@ pub fn connect(settings: &Settings, notices: Arc<Notices>) -> anyhow::Result<Sto
     store.with_context(|| format!("can't open the store {}", name(settings)))
 }
 
-/// Opens the store, reads it into memory, and begins the journal.
-pub async fn open(settings: &Settings) -> anyhow::Result<Opened> {
-    let has_run = settings.data_dir.join(ID_FILE).exists();
-    let lost = || {
-        format!(
-            "this server has run before, but the store {} is gone or empty. Check --store, or bring it back with \
+fn has_run(settings: &Settings) -> bool {
+    settings.data_dir.join(ID_FILE).exists()
+}
+
+fn lost(settings: &Settings) -> String {
+    format!(
+        "this server has run before, but the store {} is gone or empty. Check --store, or bring it back with \
              `bonafide restore`. A new trust domain, which no node or partner knows, needs a new data directory",
-            name(settings)
-        )
-    };
-    ensure!(!has_run || settings.store.is_some() || embedded(settings).exists(), lost());
+        name(settings)
+    )
+}
+
+/// Refuses an embedded store that is gone, or that the server has moved away from.
+pub fn check_place(settings: &Settings) -> anyhow::Result<()> {
+    ensure!(!has_run(settings) || settings.store.is_some() || embedded(settings).exists(), lost(settings));
     let superseded = settings.data_dir.join(SUPERSEDED_FILE);
     ensure!(
         settings.store.is_some() || !superseded.exists(),
@@ -96,16 +100,29 @@ pub async fn open(settings: &Settings) -> anyhow::Result<Opened> {
          directory and use `bonafide restore`",
         settings.data_dir.join("store").display()
     );
+    Ok(())
+}
+
+/// Refuses a store that holds another domain, or has lost ours.
+pub fn check_domain(settings: &Settings, state: &State) -> anyhow::Result<()> {
+    match state.meta.as_ref().map(|meta| &meta.domain) {
+        Some(stored) => {
+            ensure!(*stored == settings.domain, "the store belongs to trust domain {stored}, not {}", settings.domain);
+        }
+        None => ensure!(!has_run(settings), lost(settings)),
+    }
+    Ok(())
+}
+
+/// Opens the store, reads it into memory, and begins the journal.
+pub async fn open(settings: &Settings) -> anyhow::Result<Opened> {
+    check_place(settings)?;
+    let superseded = settings.data_dir.join(SUPERSEDED_FILE);
     let notices = Arc::<Notices>::default();
     let store = connect(settings, notices.clone())?;
     let ledger = store.ledger_reader();
     let log = Log::open(store, State::new(settings.domain.clone(), settings.bounds))?;
-    match log.state().meta.as_ref().map(|meta| &meta.domain) {
-        Some(stored) => {
-            ensure!(*stored == settings.domain, "the store belongs to trust domain {stored}, not {}", settings.domain);
-        }
-        None => ensure!(!has_run, lost()),
-    }
+    check_domain(settings, &log.state())?;
     recovery::start(&log, &settings.journal).await?;
     if settings.store.is_some() && embedded(settings).exists() && !superseded.exists() {
         files::write_private(&superseded, format!("{}\n", name(settings)).as_bytes())?;

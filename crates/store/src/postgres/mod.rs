@@ -2,6 +2,7 @@
 
 mod address;
 mod connection;
+pub mod inspect;
 mod reader;
 mod statements;
 

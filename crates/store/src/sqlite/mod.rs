@@ -1,5 +1,6 @@
 //! The embedded store.
 
+pub mod inspect;
 mod reader;
 
 use std::{

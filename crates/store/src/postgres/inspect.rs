@@ -1,0 +1,22 @@
+//! Looking at the shared store without changing it.
+
+use std::ops::ControlFlow;
+
+use super::{
+    Address, MIGRATIONS, connect,
+    connection::{PATIENCE, wait},
+    missing_migrations, reader,
+};
+use crate::{Position, backend::Result};
+
+/// Hands over every record. A database without our tables is left without them.
+pub fn inspect_database(
+    address: &Address,
+    each: &mut dyn FnMut(u8, &str, &[u8]) -> ControlFlow<()>,
+) -> Result<Position> {
+    let connection = connect(address)?;
+    if wait(PATIENCE, missing_migrations(&connection.client))?.len() == MIGRATIONS.len() {
+        return Ok(Position::default());
+    }
+    reader::in_snapshot(address, |client| reader::records(client, &(0..=u8::MAX), each))
+}
