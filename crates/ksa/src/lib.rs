@@ -33,6 +33,7 @@ pub async fn run(options: Options, observer: Observer, shutdown: Shutdown) -> an
     let api_server = settings.kubeconfig.as_deref().map(|file| bonafide_kubernetes::connect(Some(file))).transpose()?;
     let node = Node::open(&settings.data_dir, settings.invite.clone(), None)?;
     let keyring = Keyring::open(&settings)?;
+    bonafide_runtime::listen::raise_descriptor_limit();
     // Before joining, so that a socket that can't be had doesn't cost the invite.
     let door = Door::open(&settings)?;
     let signer = Signer::new(settings, keyring, &observer)?;

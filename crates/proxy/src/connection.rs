@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bonafide_runtime::strangers::{Eviction, Stranger, Strangers};
 use bonafide_workload::{
     Canaries, Client, LiveTrust, X509Source,
     receiver::{Gate, is_grpc},
@@ -34,6 +35,7 @@ pub struct Common {
     pub canaries: Canaries,
     pub workers: Arc<Workers>,
     pub metrics: Metrics,
+    pub strangers: Strangers,
 }
 
 /// One listener's part of the configuration. Each worker has its own, so that calls share no memory with other threads.
@@ -77,6 +79,8 @@ pub enum Standing {
 /// Inbound or outbound.
 pub trait Side: Sized + Send + Sync + 'static {
     const NAME: &str;
+    /// Whether anyone may connect, and is a stranger until [`Connection::mark_known`].
+    const IS_PUBLIC: bool = false;
 
     /// What it knows of a connection.
     type State: Default + Send + Sync;
@@ -94,22 +98,41 @@ pub struct Connection<S: Side> {
     pub activity: Activity,
     settings: watch::Receiver<Arc<Settings<S>>>,
     tunnel: Mutex<Option<Tunnel>>,
+    stranger: Mutex<Option<Stranger>>,
 }
 
 impl<S: Side> Connection<S> {
     /// Serves in a task of its own, so that traffic never polls what is waited for here.
-    pub async fn supervise(mut settings: watch::Receiver<Arc<Settings<S>>>, socket: Socket) {
+    pub async fn supervise(
+        mut settings: watch::Receiver<Arc<Settings<S>>>,
+        socket: Socket,
+        stranger: Option<(Stranger, Eviction)>,
+    ) {
         let (state, activity, tunnel) = Default::default();
+        let (stranger, eviction) = stranger.unzip();
         settings.mark_unchanged();
-        let connection = Arc::new(Self { state, activity, tunnel, settings: settings.clone() });
+        let connection =
+            Arc::new(Self { state, activity, tunnel, stranger: Mutex::new(stranger), settings: settings.clone() });
         let (drain, draining) = oneshot::channel();
         let mut serving = tokio::spawn(S::serve(connection.clone(), socket, draining));
+        let evicted = async {
+            match eviction {
+                Some(eviction) => eviction.comes().await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             _ = &mut serving => return,
             () = connection.activity.idle(|| connection.settings().timeouts.idle.0) => {}
             () = connection.outlived(settings, drain) => {}
+            () = evicted => {}
         }
         serving.abort();
+    }
+
+    /// Its caller has shown a credential, so no crowd of strangers can push it out any more.
+    pub fn mark_known(&self) {
+        self.stranger.lock().take();
     }
 
     /// Resolves when a reload or the shutdown leaves the connection no more time.

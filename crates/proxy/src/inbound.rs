@@ -109,6 +109,7 @@ impl Caller {
 
 impl Side for Inbound {
     const NAME: &str = "inbound";
+    const IS_PUBLIC: bool = true;
 
     type State = Caller;
 
@@ -127,6 +128,9 @@ impl Side for Inbound {
             Err(error) => return settings.common.metrics.refused_connection("handshake", &error.to_string()),
         };
         let (session, caller) = (stream.session().clone(), &connection.state);
+        if session.peer().is_some() {
+            connection.mark_known();
+        }
         caller.accepted.get_or_init(|| session.peer().is_none().then_some(settings.side.accepted));
         address.inspect(|address| session.set_address(address.ip()));
         if let Some(call) = caller.tcp_call.get_or_init(|| settings.side.tcp_call.clone()) {
@@ -205,6 +209,7 @@ fn answer(
     let admitted = decided.and_then(|decided| {
         let pass = decided.map_err(|denial| refusal(&denial, request.headers()))?;
         if session.peer().is_none() {
+            connection.mark_known();
             limit(&connection.state, &settings, pass.peer().id(), &request)?;
         }
         Ok(pass)

@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::bail;
-use bonafide_runtime::listen::{self, UnixSocket};
+use bonafide_runtime::{
+    listen::{self, UnixSocket},
+    strangers::Room,
+};
 use tokio::{
     net::{TcpListener, TcpStream, UnixStream},
     sync::watch,
@@ -110,20 +113,35 @@ async fn accept_forever<S: Side>(
     places: Weak<()>,
 ) {
     let common = settings[0].borrow().common.clone();
+    let half_of_descriptors = listen::share_of_descriptors(2);
     loop {
-        let socket = match &bound {
-            Either::Left(tcp) => Either::Left(listen::accept(|| tcp.accept()).await.0),
-            Either::Right(unix) => Either::Right(listen::accept(|| unix.listener.accept()).await.0),
+        let (socket, address) = match &bound {
+            Either::Left(tcp) => {
+                let (stream, address) = listen::accept(|| tcp.accept()).await;
+                (Either::Left(stream), Some(address.ip()))
+            }
+            Either::Right(unix) => (Either::Right(listen::accept(|| unix.listener.accept()).await.0), None),
         };
-        if places.strong_count() > settings[0].borrow().max_connections {
+        let max_connections = settings[0].borrow().max_connections;
+        if places.strong_count() > max_connections {
             common.metrics.refused_connection("max_connections", "this side has as many as max_connections allows");
             continue;
         }
+        // One address may fill the room, since it may be a load balancer's. It then makes way for any other.
+        let in_all = half_of_descriptors.min(max_connections - max_connections / 4);
+        let room = Room { per_address: in_all, in_all };
+        let stranger = match address.filter(|_| S::IS_PUBLIC).map(|address| common.strangers.admit(address, room)) {
+            Some(None) => {
+                common.metrics.refused_connection("strangers", "too many callers have yet to show a credential");
+                continue;
+            }
+            admitted => admitted.flatten(),
+        };
         let worker = common.workers.least_busy();
         let (settings, open, place) = (settings[worker.index].clone(), open.clone(), places.upgrade());
         worker.runtime.clone().spawn(async move {
             match if worker.index == 0 { Ok(socket) } else { adopt(socket) } {
-                Ok(socket) => Connection::supervise(settings, socket).await,
+                Ok(socket) => Connection::supervise(settings, socket, stranger).await,
                 Err(error) => tracing::warn!(%error, "can't hand a connection to a worker"),
             }
             drop((place, worker, open));

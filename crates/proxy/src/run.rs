@@ -57,7 +57,17 @@ pub async fn run(mut file: ConfigFile, config: Config, observer: Observer, shutd
     let workers = Arc::new(workers);
     let metrics = Metrics::new(&observer, gate.clone(), identity.clone(), workers.clone());
     let id = identity.svid()?.id().clone();
-    let common = Arc::new(Common { client, identity, id, trust, gate, canaries, workers, metrics });
+    let common = Arc::new(Common {
+        client,
+        identity,
+        id,
+        trust,
+        gate,
+        canaries,
+        workers,
+        metrics,
+        strangers: Default::default(),
+    });
     let mut proxy = match Proxy::start(config, common.clone()) {
         Ok(proxy) => proxy,
         Err(error) => {

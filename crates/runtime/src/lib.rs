@@ -11,6 +11,7 @@ pub mod log_file;
 pub mod logs;
 pub mod observe;
 mod shutdown;
+pub mod strangers;
 
 pub use authority::AnyAuthority;
 pub use shutdown::Shutdown;

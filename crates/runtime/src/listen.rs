@@ -1,6 +1,7 @@
 //! Listening sockets.
 
 use std::{
+    collections::VecDeque,
     fs::{self, Permissions},
     io,
     net::SocketAddr,
@@ -14,13 +15,19 @@ use rustix::{
     net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
-use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::{
+    net::{TcpListener, TcpSocket, UnixListener},
+    task::JoinHandle,
+    time::{Instant, timeout_at},
+};
 
 use crate::files;
 
 /// The kernel lowers it to its own limit.
 const BACKLOG: u16 = u16::MAX;
 const MAX_SOCKET_PATH_BYTES: usize = 107;
+/// Enough to send a request, and short enough that a full backlog of silent callers is soon worked off.
+const SHORTEST_STAY: Duration = Duration::from_millis(10);
 
 /// A Unix socket that removes its file when it is dropped.
 #[derive(Debug)]
@@ -102,10 +109,41 @@ pub async fn accept<T, F: Future<Output = io::Result<T>>>(mut try_accept: impl F
     }
 }
 
+/// The connections of a listener whose callers can't be told apart. When it is full, the oldest makes way, so that
+/// stalled ones keep nobody out.
+pub struct Newest {
+    open: VecDeque<(Instant, JoinHandle<()>)>,
+    capacity: usize,
+}
+
+impl Newest {
+    pub fn new(capacity: usize) -> Self {
+        Self { open: VecDeque::new(), capacity }
+    }
+
+    pub async fn spawn(&mut self, connection: impl Future<Output = ()> + Send + 'static) {
+        self.open.retain(|(_, task)| !task.is_finished());
+        if self.open.len() >= self.capacity
+            && let Some((since, mut oldest)) = self.open.pop_front()
+            && timeout_at(since + SHORTEST_STAY, &mut oldest).await.is_err()
+        {
+            oldest.abort();
+            let _its_socket_is_closed = oldest.await;
+        }
+        self.open.push_back((Instant::now(), tokio::spawn(connection)));
+    }
+}
+
 /// Raises the limit on open files as far as this process may, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If this is refused, the present limit stands.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// One in `parts` of the files that this process may have open.
+pub fn share_of_descriptors(parts: u64) -> usize {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    usize::try_from(limit / parts).unwrap_or(usize::MAX)
 }

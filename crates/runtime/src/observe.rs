@@ -18,11 +18,11 @@ use prometheus_client::{
     metrics::{family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
-use tokio::sync::Semaphore;
 
 use crate::{Shutdown, listen};
 
 const MAX_CONNECTIONS: usize = 64;
+const MAX_HEAD_BYTES: usize = 16 << 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// By their numbers.
@@ -98,22 +98,24 @@ impl Observer {
         observer.gauges("build_info", "1, with the release", release);
         tracing::info!(address = %observer.address, "serving /live, /ready and /metrics");
 
-        let (serving, slots) = (observer.clone(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+        let serving = observer.clone();
         shutdown.spawn(async move {
-            while let Ok(slot) = slots.clone().acquire_owned().await {
+            let mut open = listen::Newest::new(MAX_CONNECTIONS);
+            loop {
                 let ((stream, _), observer) = (listen::accept(|| listener.accept()).await, serving.clone());
-                tokio::spawn(async move {
+                let serve = async move {
                     let answer = |request: http::Request<_>| {
                         std::future::ready(Ok::<_, Infallible>(observer.answer(request.uri().path())))
                     };
                     let connection = http1::Builder::new()
                         .timer(TokioTimer::new())
                         .keep_alive(false)
+                        .max_buf_size(MAX_HEAD_BYTES)
                         .serve_connection(TokioIo::new(stream), service_fn(answer));
                     // A scraper that fails or stalls has only itself to tell.
                     let _ = tokio::time::timeout(REQUEST_TIMEOUT, connection).await;
-                    drop(slot);
-                });
+                };
+                open.spawn(serve).await;
             }
         });
         Ok(observer)

@@ -28,7 +28,6 @@ mod revoke;
 mod rotation;
 mod serve;
 mod state;
-mod strangers;
 mod upkeep;
 
 use std::{net::SocketAddr, sync::Arc};

@@ -11,6 +11,7 @@ use bonafide_runtime::{
     AnyAuthority,
     grpc::{self, MAX_REQUEST_BYTES, Reply},
     listen::{self, UnixSocket},
+    strangers::{Room, Stranger, Strangers},
 };
 use bonafide_tls::{Authorizer, ClientVerifier, TrustSource, clock};
 use http_body_util::Limited;
@@ -31,7 +32,6 @@ use crate::{
     api::{Api, follow},
     overload::{Class, Turns},
     rotation::stragglers,
-    strangers::{Stranger, Strangers},
 };
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,7 +45,14 @@ const MAX_ANONYMOUS_BYTES: usize = 128 << 10;
 const ANONYMOUS_CALLS: usize = 16;
 const LARGE_ANONYMOUS_CALLS: usize = 512;
 const SMALL_ANONYMOUS_BYTES: usize = 2 << 10;
+const STRANGERS_PER_ADDRESS: usize = 2048;
+const STRANGERS_IN_ALL: usize = 32_768;
 const LIMITS: grpc::Limits = grpc::Limits { concurrent_calls: 256, keep_alive: None };
+
+/// For a listener whose strangers may have one in `parts` of the descriptors. Nodes and the store need the rest.
+pub fn room_for_strangers(parts: u64) -> Room {
+    Room { per_address: STRANGERS_PER_ADDRESS, in_all: STRANGERS_IN_ALL.min(listen::share_of_descriptors(parts)) }
+}
 
 /// Ends up to a sixty-fourth early, on a moment that it shares with others. Most of an idle connection's cost is waking.
 pub async fn sleep_at_most(duration: Duration) {
@@ -184,13 +191,18 @@ impl Router {
     }
 
     pub async fn serve_network(self: Arc<Self>, listener: TcpListener, running: Running) {
-        let strangers = Strangers::default();
+        let (strangers, room) = (Strangers::default(), room_for_strangers(2));
         loop {
             let (stream, address) = listen::accept(|| listener.accept()).await;
-            let Some(stranger) = strangers.admit(address.ip()) else { continue };
+            let Some((stranger, eviction)) = strangers.admit(address.ip(), room) else { continue };
             let (router, running) = (self.clone(), running.clone());
             tokio::spawn(async move {
-                if let Err(error) = router.serve_tls(stream, stranger, running).await {
+                let served = tokio::select! {
+                    biased;
+                    served = router.serve_tls(stream, stranger, running) => served,
+                    () = eviction.comes() => Ok(()),
+                };
+                if let Err(error) = served {
                     tracing::debug!(%address, error = error.to_string(), "a TLS handshake failed");
                     router.context.metrics.failed_handshakes.inc();
                 }

@@ -4,7 +4,10 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use bonafide_core::{Uptime, key::Fingerprint};
 use bonafide_proto::convert::parse;
-use bonafide_runtime::listen;
+use bonafide_runtime::{
+    listen,
+    strangers::{Stranger, Strangers},
+};
 use bonafide_tls::{IdentitySource, clock};
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
@@ -21,7 +24,10 @@ use tokio_rustls::TlsAcceptor;
 use tonic::{Code, Status};
 
 use super::statement::Nonce;
-use crate::{Context, broker, serve::HANDSHAKE_TIMEOUT, strangers::Strangers};
+use crate::{
+    Context, broker,
+    serve::{HANDSHAKE_TIMEOUT, room_for_strangers},
+};
 
 /// On a bundle response, says that the same URL with a `nonce` in its query answers with a statement.
 pub const STATEMENT_HEADER: &str = "bonafide-statement";
@@ -54,7 +60,7 @@ struct Endpoint {
 /// A body that keeps its turn until it has been sent.
 struct WithTurn {
     bytes: Vec<u8>,
-    _turn: OwnedSemaphorePermit,
+    _turn: [OwnedSemaphorePermit; 2],
 }
 
 impl AsRef<[u8]> for WithTurn {
@@ -87,16 +93,20 @@ pub fn serve(
     });
     tracing::info!(address = %listener.local_addr()?, "serving the federation endpoint");
     Ok(async move {
-        let strangers = Strangers::default();
+        let (strangers, room) = (Strangers::default(), room_for_strangers(4));
         loop {
             let (stream, address) = listen::accept(|| listener.accept()).await;
-            let Some(stranger) = strangers.admit(address.ip()) else { continue };
+            let Some((stranger, eviction)) = strangers.admit(address.ip(), room) else { continue };
             let endpoint = endpoint.clone();
             tokio::spawn(async move {
-                if let Err(error) = endpoint.serve_connection(stream).await {
+                let served = tokio::select! {
+                    biased;
+                    served = endpoint.serve_connection(stream, &stranger) => served,
+                    () = eviction.comes() => Ok(()),
+                };
+                if let Err(error) = served {
                     tracing::debug!(%address, error = error.to_string(), "a federation connection failed");
                 }
-                drop(stranger);
             });
         }
     })
@@ -112,10 +122,10 @@ fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes
 }
 
 impl Endpoint {
-    async fn serve_connection(&self, stream: TcpStream) -> anyhow::Result<()> {
+    async fn serve_connection(&self, stream: TcpStream, stranger: &Stranger) -> anyhow::Result<()> {
         let from = stream.peer_addr()?;
         let stream = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream)).await??;
-        let service = service_fn(async |request| Ok::<_, Infallible>(self.answer(request, from).await));
+        let service = service_fn(async |request| Ok::<_, Infallible>(self.answer(request, from, stranger).await));
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
         let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
@@ -126,7 +136,7 @@ impl Endpoint {
         Ok(timeout(CONNECTION_LIFETIME, connection).await??)
     }
 
-    async fn answer(&self, request: http::Request<Incoming>, from: SocketAddr) -> Response {
+    async fn answer(&self, request: http::Request<Incoming>, from: SocketAddr, stranger: &Stranger) -> Response {
         const TEXT: &str = "text/plain; charset=utf-8";
         if let Some(broker) = self.broker.as_ref().filter(|broker| broker.serves(request.uri().path())) {
             return Box::pin(broker.answer(request, from)).await;
@@ -136,7 +146,7 @@ impl Endpoint {
             response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
             return response;
         }
-        self.route(&request.into_parts().0).await.unwrap_or_else(|status| {
+        self.route(&request.into_parts().0, stranger).await.unwrap_or_else(|status| {
             let code = match status.code() {
                 Code::InvalidArgument => StatusCode::BAD_REQUEST,
                 Code::NotFound => StatusCode::NOT_FOUND,
@@ -146,23 +156,23 @@ impl Endpoint {
         })
     }
 
-    async fn route(&self, request: &http::request::Parts) -> Result<Response, Status> {
+    async fn route(&self, request: &http::request::Parts, stranger: &Stranger) -> Result<Response, Status> {
         let parameter = |name: &str| {
             let mut pairs = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
             pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
         };
         let (path, context) = (request.uri.path(), &self.context);
         let under_issuer = path.strip_prefix(&self.issuer_path).filter(|rest| rest.starts_with('/')).unwrap_or(path);
-        let ok = |content_type, body: Vec<u8>| Ok(respond(StatusCode::OK, content_type, body));
+        let ok = |content_type, body: Bytes| Ok(respond(StatusCode::OK, content_type, body));
         match (path, under_issuer, parameter("nonce")) {
             ("/", _, Some(nonce)) => {
                 let number = |name| parameter(name).map(|text| parse::<u64>(name, &text)).transpose();
                 let wait = Duration::from_millis(number("wait_ms")?.unwrap_or(0));
-                self.statement(nonce.try_into()?, number("after")?, wait).await
+                self.statement(nonce.try_into()?, number("after")?, wait, stranger).await
             }
             ("/", _, None) => self.bundle(request.headers.get(header::IF_NONE_MATCH)),
-            ("/crl", ..) => ok("application/pkix-crl", context.crl.get().lists.first().cloned().unwrap_or_default()),
-            ("/crl.pem", ..) => ok("application/x-pem-file", context.crl.get().to_pem().into()),
+            ("/crl", ..) => ok("application/pkix-crl", context.crl.get().documents().der.clone()),
+            ("/crl.pem", ..) => ok("application/x-pem-file", context.crl.get().documents().pem.clone()),
             _ if path.starts_with("/ksa/") => {
                 ok(JSON, context.cluster_document(path.trim_start_matches("/ksa/"))?.into())
             }
@@ -209,7 +219,13 @@ impl Endpoint {
         }
     }
 
-    async fn statement(&self, nonce: Nonce, after: Option<u64>, wait: Duration) -> Result<Response, Status> {
+    async fn statement(
+        &self,
+        nonce: Nonce,
+        after: Option<u64>,
+        wait: Duration,
+        stranger: &Stranger,
+    ) -> Result<Response, Status> {
         let asked = clock::uptime();
         self.context.hold_poll(after, wait).await;
         let _or_too_slow = timeout(BEAT_TIMEOUT, self.prove_store_within(wait)).await;
@@ -218,7 +234,11 @@ impl Endpoint {
             return Ok(respond(StatusCode::OK, JSON, self.context.sign_statement(&draft)?));
         }
         let busy = || Status::unavailable("too many pollers want the whole list of revocations; try again");
-        let turn = timeout(HANDSHAKE_TIMEOUT / 2, self.large_statements.clone().acquire_owned()).await;
+        let turn = async {
+            let of_address = stranger.turns().clone().acquire_owned().await?;
+            self.large_statements.clone().acquire_owned().await.map(|of_all| [of_address, of_all])
+        };
+        let turn = timeout(HANDSHAKE_TIMEOUT / 2, turn).await;
         let (turn, context) = (turn.map_err(|_| busy())?.map_err(|_| busy())?, self.context.clone());
         let sign = move || context.sign_statement(&draft).map(|bytes| WithTurn { bytes, _turn: turn });
         Ok(respond(

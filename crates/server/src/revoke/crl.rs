@@ -33,6 +33,13 @@ pub struct Crl {
     /// Each serial, with the time of its revocation.
     serials: BTreeMap<Serial, i64>,
     signed_at: i64,
+    documents: std::sync::OnceLock<Documents>,
+}
+
+/// What the federation endpoint serves. All its callers share one copy, however slowly they read.
+pub struct Documents {
+    pub der: bytes::Bytes,
+    pub pem: bytes::Bytes,
 }
 
 #[derive(Default)]
@@ -47,6 +54,11 @@ impl CurrentCrl {
 impl Crl {
     pub fn to_pem(&self) -> String {
         bonafide_core::pem::encode("X509 CRL", &self.lists)
+    }
+
+    pub fn documents(&self) -> &Documents {
+        let der = || self.lists.first().cloned().unwrap_or_default().into();
+        self.documents.get_or_init(|| Documents { der: der(), pem: self.to_pem().into() })
     }
 
     pub fn is_too_large_to_push(&self) -> bool {
@@ -114,7 +126,8 @@ impl Context {
             let sign = |key: &Arc<SealedKey>| {
                 anyhow::Ok(self.authority.x509(key)?.sign_crl(serials.clone(), revision, now, next_update)?)
             };
-            let crl = Crl { lists: keys.iter().map(sign).collect::<Result<_, _>>()?, issuers, serials, signed_at: now };
+            let lists = keys.iter().map(sign).collect::<Result<_, _>>()?;
+            let crl = Crl { lists, issuers, serials, signed_at: now, documents: Default::default() };
             if crl.is_too_large_to_push() {
                 tracing::warn!(serials = crl.serials.len(), "the CRL is over 1 MiB, so only the server's URL has it");
             }
