@@ -113,8 +113,8 @@ async fn credential(channel: Channel, argument: &str) -> anyhow::Result<Subject>
         ));
     }
     let contents = files::read(path)?;
-    let token = std::str::from_utf8(pem::without_bom(&contents)).unwrap_or_default().trim();
-    let (id, subject): (SpiffeId, _) = if let Ok(parsed) = jws::Unverified::parse(token) {
+    let token: String = std::str::from_utf8(&contents).unwrap_or_default().split_whitespace().collect();
+    let (id, subject): (SpiffeId, _) = if let Ok(parsed) = jws::Unverified::parse(&token) {
         let claims: Value = serde_json::from_slice(&parsed.payload).unwrap_or_default();
         let id = claims["sub"].as_str().and_then(|sub| sub.parse().ok()).context("the token is not a JWT-SVID")?;
         (id, Subject::Token(parsed.fingerprint().to_string()))

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{ErrorKind, IsTerminal, Read},
+    io::{ErrorKind, IsTerminal},
     path::{Path, PathBuf},
 };
 
@@ -180,16 +180,11 @@ async fn validate_jwt(client: &Client, audience: &str, file: Option<&Path>, outp
 
 /// A token is never an argument, where other users could read it.
 fn read_token(file: Option<&Path>) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    if let Some(path) = file {
-        bytes = files::read(path)?;
-    } else {
-        if std::io::stdin().is_terminal() {
-            eprintln!("Paste the token, and end it with Enter and Ctrl-D.");
-        }
-        std::io::stdin().take(files::MAX_FILE_BYTES).read_to_end(&mut bytes).context("can't read standard input")?;
+    if file.is_none() && std::io::stdin().is_terminal() {
+        eprintln!("Paste the token, and end it with Enter and Ctrl-D.");
     }
-    let text = str::from_utf8(pem::without_bom(&bytes)).ok().context("the token is not UTF-8 text")?;
+    let bytes = file.map_or_else(files::read_stdin, files::read)?;
+    let text = str::from_utf8(&bytes).ok().context("the token is not UTF-8 text")?;
     // A token holds no white space, so any that a terminal or a mail added can go.
     let token: String = text.split_whitespace().collect();
     ensure!(!token.is_empty(), Usage("there is no token; pass it on standard input, or with --token-file".into()));

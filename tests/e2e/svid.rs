@@ -70,7 +70,7 @@ async fn a_fetched_token_validates_however_it_was_pasted() {
     assert!(refused.stdout.is_empty() && !refused.stderr.contains(&token[70..110]));
     validate("api").stdin(&token[..token.len() - 10]).run().await.fails(1, "the token is refused");
     validate("api").stdin(" \n").run().await.fails(2, "there is no token");
-    validate("api").stdin([0xff, 0xfe, b'e', 0]).run().await.fails(1, "not UTF-8");
+    validate("api").stdin([0xff, 0xfe, b'e', 0]).run().await.fails(1, "standard input is in UTF-16");
     validate("api").stdin("x".repeat(200_000)).run().await.fails(1, "limit of 128 KiB");
 }
 

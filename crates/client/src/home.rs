@@ -184,8 +184,7 @@ fn write(path: &Path, record: &Record) -> anyhow::Result<()> {
 }
 
 fn read(path: &Path) -> anyhow::Result<Record> {
-    let bytes = files::read(path)?;
-    let json = bonafide_core::pem::without_bom(&bytes);
+    let json = &files::read(path)?;
     // serde's own message may quote the key.
     let damaged = |error: serde_json::Error| anyhow::anyhow!("{} is damaged at line {}", path.display(), error.line());
     let Versioned { format } = serde_json::from_slice(json).map_err(damaged)?;

@@ -26,7 +26,7 @@ impl Secret {
             Self::File(path) => files::read_text(path)?,
             Self::Variable(name) => std::env::var(name).ok().with_context(|| format!("{name} is not UTF-8 text"))?,
         });
-        let secret = text.trim_start_matches('\u{feff}').trim();
+        let secret = text.trim();
         ensure!(!secret.is_empty(), "{self} is empty");
         ensure!(!secret.contains(char::is_control), "{self} must hold one line of text");
         Ok(Zeroizing::new(secret.into()))

@@ -3,7 +3,6 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, anyhow, ensure};
-use bonafide_core::pem::without_bom;
 use bonafide_keys::KeyEncryptionKey;
 use bonafide_proto::{
     ksa::{FIRST_VERSION, MAX_IMPORTED_KEYS, key_id},
@@ -111,9 +110,9 @@ impl Keyring {
     fn load(&mut self) -> anyhow::Result<()> {
         let bytes = files::read(&self.path)?;
         let damaged = |error: serde_json::Error| anyhow!("it is damaged at line {}", error.line());
-        let Versioned { format } = serde_json::from_slice(without_bom(&bytes)).map_err(damaged)?;
+        let Versioned { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
         ensure!(format == FORMAT, "it has format {format}, and this release reads format {FORMAT}");
-        let saved: Saved = serde_json::from_slice(without_bom(&bytes)).map_err(damaged)?;
+        let saved: Saved = serde_json::from_slice(&bytes).map_err(damaged)?;
         (self.view, self.in_use_since) = (KsaView::decode(&*saved.view)?, saved.in_use_since);
         for saved in saved.keys {
             let unseal = || {

@@ -30,6 +30,8 @@ pub fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
 }
 
 fn read(path: &Path) -> anyhow::Result<Config> {
+    // kube reads a file of any size, and panics on UTF-16 that is cut short.
+    bonafide_runtime::files::read_text(path)?;
     let file = Kubeconfig::read_from(path).map_err(|error| match error {
         // The parser would quote the lines around the mistake, which may hold a token.
         kube::config::KubeconfigError::Parse(_) => anyhow!("it is not valid YAML in the form of a kubeconfig"),

@@ -1,27 +1,44 @@
 //! Files that only their owner may read, and reading files that users hand us.
 
 use std::{
+    fmt::Display,
     fs::{self, DirBuilder, File, Permissions, TryLockError},
-    io::{Read, Write},
+    io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::Path,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 /// The largest configuration, certificate, key or bundle file.
 pub const MAX_FILE_BYTES: u64 = 4 << 20;
 
+const UTF8_MARK: &[u8] = "\u{feff}".as_bytes();
+const UTF16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
+
+/// Without the byte-order mark that some editors put first. No binary format of ours begins like one.
 pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    read_up_to(path, MAX_FILE_BYTES >> 20)
+    read_up_to(File::open(path), &path.display(), MAX_FILE_BYTES >> 20)
 }
 
-fn read_up_to(path: &Path, max_mib: u64) -> anyhow::Result<Vec<u8>> {
+/// The same for standard input.
+pub fn read_stdin() -> anyhow::Result<Vec<u8>> {
+    read_up_to(Ok(io::stdin()), &"standard input", MAX_FILE_BYTES >> 20)
+}
+
+fn read_up_to(source: io::Result<impl Read>, name: &dyn Display, max_mib: u64) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take((max_mib << 20) + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("can't read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= max_mib << 20, "{} is larger than the limit of {max_mib} MiB", path.display());
+    source
+        .and_then(|source| source.take((max_mib << 20) + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("can't read {name}"))?;
+    ensure!(bytes.len() as u64 <= max_mib << 20, "{name} is larger than the limit of {max_mib} MiB");
+    ensure!(
+        !UTF16_MARKS.iter().any(|mark| bytes.starts_with(mark)),
+        "{name} is in UTF-16, which Windows PowerShell writes by default; save it as UTF-8"
+    );
+    if bytes.starts_with(UTF8_MARK) {
+        bytes.drain(..UTF8_MARK.len());
+    }
     Ok(bytes)
 }
 
@@ -32,13 +49,15 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 /// A file that holds one token, without the white space around it.
 pub fn read_token(path: &Path) -> anyhow::Result<String> {
     let text = read_text(path)?;
-    let token = text.trim_start_matches('\u{feff}').trim();
-    ensure!(!token.is_empty(), "{} holds no token", path.display());
-    Ok(token.into())
+    ensure!(!text.trim().is_empty(), "{} holds no token", path.display());
+    Ok(text.trim().into())
 }
 
 pub fn read_long_text(path: &Path, max_mib: u64) -> anyhow::Result<String> {
-    String::from_utf8(read_up_to(path, max_mib)?).ok().with_context(|| format!("{} is not UTF-8 text", path.display()))
+    String::from_utf8(read_up_to(File::open(path), &path.display(), max_mib)?).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
+        anyhow!("{} is not UTF-8 text, at line {line}; save it as UTF-8", path.display())
+    })
 }
 
 /// Replaces a file whole and durably, readable by its owner alone whatever the umask.
@@ -121,6 +140,18 @@ pub fn lock_directory(directory: &Path) -> anyhow::Result<DirectoryLock> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mark_is_dropped_and_another_encoding_is_named() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = |bytes: &[u8]| {
+            fs::write(&file, bytes).unwrap();
+            read_text(file.path()).unwrap_or_else(|error| error.to_string())
+        };
+        assert_eq!(text(b"\xef\xbb\xbfpin"), "pin");
+        assert!(text(b"\xff\xfep\0").contains("UTF-16") && text(b"\xfe\xff\0p").contains("UTF-16"));
+        assert!(text(b"a = 1\n# caf\xe9\n").contains("not UTF-8 text, at line 2"));
+    }
 
     #[test]
     fn a_private_file_replaces_a_public_one_as_owner_only() {

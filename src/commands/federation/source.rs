@@ -104,8 +104,7 @@ pub fn read_bundle(path: &Path) -> anyhow::Result<v1::Bundle> {
 
 fn read_offer(path: &Path) -> anyhow::Result<Offer> {
     let not_an_offer = || format!("{} is not what `bonafide federation offer` prints", path.display());
-    let json: serde_json::Value =
-        serde_json::from_slice(pem::without_bom(&files::read(path)?)).with_context(not_an_offer)?;
+    let json: serde_json::Value = serde_json::from_slice(&files::read(path)?).with_context(not_an_offer)?;
     if let Some(version) = json["bonafide_offer"].as_u64().filter(|version| *version != u64::from(OFFER_VERSION)) {
         bail!("the offer has version {version}, and this release reads version {OFFER_VERSION}");
     }

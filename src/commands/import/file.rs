@@ -114,7 +114,7 @@ impl From<Value> for Item {
 
 pub async fn import(path: &Path, channel: &Channel, dry_run: bool) -> anyhow::Result<ImportReport> {
     let text = files::read_long_text(path, MAX_FILE_MIB)?;
-    let file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    let file: File = serde_json::from_str(&text)
         .with_context(|| format!("{} is not a list of SPIRE's entries in JSON", path.display()))?;
     let (mut parts, mut unread, mut unknown) = (Parts::default(), Vec::new(), BTreeMap::<String, usize>::new());
     for (Item { entry, unknown_fields }, number) in file.entries.into_iter().zip(1u64..) {

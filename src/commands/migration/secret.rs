@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, num::NonZeroU32, path::Path};
 use anyhow::{Context, anyhow, ensure};
 use bonafide_core::{
     migration::{Form, MAX_SECRET_BYTES},
-    pem::without_bom,
     verify::SecretHash,
 };
 use bonafide_proto::{convert::migration::REMNANT_BYTES, v1::MigrationStatus};
@@ -17,7 +16,7 @@ const LONG_SECRET_BYTES: usize = 32;
 
 /// The secret as a receiver will read it from a request.
 fn secret_in<'a>(contents: &'a [u8], form: &Form) -> anyhow::Result<&'a [u8]> {
-    let secret = without_bom(contents).trim_ascii();
+    let secret = contents.trim_ascii();
     ensure!((1..=MAX_SECRET_BYTES).contains(&secret.len()), "the secret is 1 to {MAX_SECRET_BYTES} bytes long");
     ensure!(!secret.iter().any(u8::is_ascii_control), "the secret's file holds one line, with no control characters");
     let has_scheme = form.read(secret).is_some() && !matches!(form, Form::Header(_));
@@ -38,9 +37,9 @@ fn secret_in<'a>(contents: &'a [u8], form: &Form) -> anyhow::Result<&'a [u8]> {
 
 /// The secret, and its hash.
 pub fn read(path: &Path, form: &Form, rounds: NonZeroU32) -> anyhow::Result<(Vec<u8>, SecretHash)> {
-    let path = if path.as_os_str() == "-" { Path::new("/dev/stdin") } else { path };
+    let contents = if path.as_os_str() == "-" { files::read_stdin() } else { files::read(path) };
     // The argument may be the secret itself, given by mistake.
-    let contents = files::read(path).map_err(|error| match error.downcast_ref::<std::io::Error>() {
+    let contents = contents.map_err(|error| match error.downcast_ref::<std::io::Error>() {
         Some(cause) => anyhow!("can't read the file that --secret-file names: {cause}"),
         None => error,
     })?;
@@ -77,7 +76,7 @@ mod tests {
     #[test]
     fn a_file_as_people_save_it_gives_the_secret_or_names_the_mistake() {
         let read = |text: &'static str, form| secret_in(text.as_bytes(), &form).map_err(|error| error.to_string());
-        assert_eq!(read("\u{feff}\r\nhunter2 \r\n\n", Form::Bearer), Ok(&b"hunter2"[..]));
+        assert_eq!(read("\r\nhunter2 \r\n\n", Form::Bearer), Ok(&b"hunter2"[..]));
         for (text, form, message) in [
             (" \n", Form::Bearer, "1 to 4096 bytes"),
             ("hunter2\nhunter2", Form::Bearer, "one line"),

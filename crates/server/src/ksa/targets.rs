@@ -42,7 +42,7 @@ pub struct Target {
 fn check_replaceable(path: &Path) -> anyhow::Result<()> {
     let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
     let is_key_set = |bytes: Vec<u8>| {
-        let json = serde_json::from_slice::<serde_json::Value>(bonafide_core::pem::without_bom(&bytes));
+        let json = serde_json::from_slice::<serde_json::Value>(&bytes);
         json.is_ok_and(|json| json["keys"].as_array().is_some_and(|keys| keys.iter().all(|key| key["kty"].is_string())))
     };
     ensure!(found.is_file() && is_key_set(files::read(path)?), "{} is there already, and is no JWKS", path.display());
