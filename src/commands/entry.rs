@@ -324,7 +324,7 @@ fn expiry(entry: &Entry) -> Option<String> {
     (entry.expires_at != 0).then(|| moment(entry.expires_at))
 }
 
-fn to_json(entry: &Entry) -> Value {
+pub fn to_json(entry: &Entry) -> Value {
     json!({
         "entry_id": entry.id,
         "id": entry.spiffe_id,

@@ -4,6 +4,7 @@ mod admin;
 pub mod apply;
 pub mod bundle;
 mod confirm;
+pub mod console;
 pub mod credentials;
 pub mod daemon;
 pub mod dev;
@@ -60,6 +61,8 @@ pub enum Command {
     Migration(migration::Args),
     /// Show the server's state, and the revocation bounds that hold
     Status(status::Args),
+    /// Look at the domain in a browser, read-only and with your own rights
+    Console(console::Args),
     /// Check configuration, sockets, clocks, keys, the store and partners, and say what to do
     Doctor(Box<doctor::Args>),
     /// Sign a Kubernetes cluster's service-account tokens, and rotate their keys
@@ -94,6 +97,7 @@ impl Command {
             Self::Rotate(args) => rotate::run(args).await,
             Self::Migration(args) => migration::run(args).await,
             Self::Status(args) => status::run(args).await,
+            Self::Console(args) => console::run(args).await,
             Self::Ksa(args) => ksa::run(*args).await,
             Self::Kek(args) => kek::run(args).await,
             Self::Backup(args) => recovery::backup(args).await,

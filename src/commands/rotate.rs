@@ -65,8 +65,7 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
         Command::Broker(start) => ("broker", start),
         Command::Status { wait } => {
             let all = watch(&server, rotator, |key| wait && key.rotation.is_some()).await?;
-            let json = json!({ "keys": all.keys.iter().map(to_json).collect::<Value>(), "locks": all.locks });
-            return output.print(&json, || describe(&all.keys, &all.locks));
+            return output.print(&status_json(&all), || describe(&all.keys, &all.locks));
         }
     };
     let request = v1::RotateRequest { purpose: purpose.into(), emergency: start.emergency, dry_run: false };
@@ -195,6 +194,10 @@ fn alert(key: &KeyStatus) -> Option<String> {
     }
     let rotation = key.rotation.as_ref().filter(|rotation| rotation.overdue)?;
     Some(format!("The {} rotation is overdue at its {} step.", key.purpose, rotation.step))
+}
+
+pub fn status_json(all: &v1::Rotations) -> Value {
+    json!({ "keys": all.keys.iter().map(to_json).collect::<Value>(), "locks": all.locks })
 }
 
 fn to_json(key: &KeyStatus) -> Value {

@@ -94,7 +94,12 @@ fn notes(status: &ServerStatus, edges: &[EdgeStatus]) -> Vec<String> {
 }
 
 pub async fn run(Args { output, server }: Args) -> anyhow::Result<()> {
-    let channel = server.connect().await?;
+    let (json, text) = report(server.connect().await?).await?;
+    output.print(&json, || text)
+}
+
+/// As JSON, and as text.
+pub async fn report(channel: bonafide_proto::channel::Channel) -> anyhow::Result<(Value, String)> {
     let status = AdminClient::new(channel.clone()).get_status(v1::GetStatusRequest {}).await?.into_inner();
     let rotations = RotatorClient::new(channel.clone()).get_rotations(v1::GetRotationsRequest {}).await?.into_inner();
     let the_move = super::import::move_status(&channel).await?;
@@ -105,17 +110,15 @@ pub async fn run(Args { output, server }: Args) -> anyhow::Result<()> {
     notes.extend(super::import::notes(&the_move));
     let mut json = to_json(&status, &edges, &bounds, &notes);
     json["nodes_without_revocation"] = the_move.spire_agents.into();
-    output.print(&json, || {
-        let row =
-            |bound: &Bound| [bound.domain.clone(), bound.receiver.into(), span_ms(bound.millis), bound.why.into()];
-        let head = ["REVOKED IN", "RECEIVER", "REFUSES WITHIN", "SET BY"].map(String::from);
-        format!(
-            "{}\n{}\n{}",
-            summary(&status, &edges),
-            table([head].into_iter().chain(bounds.iter().map(row))),
-            notes.join("\n")
-        )
-    })
+    let row = |bound: &Bound| [bound.domain.clone(), bound.receiver.into(), span_ms(bound.millis), bound.why.into()];
+    let head = ["REVOKED IN", "RECEIVER", "REFUSES WITHIN", "SET BY"].map(String::from);
+    let text = format!(
+        "{}\n{}\n{}",
+        summary(&status, &edges),
+        table([head].into_iter().chain(bounds.iter().map(row))),
+        notes.join("\n")
+    );
+    Ok((json, text))
 }
 
 fn summary(status: &ServerStatus, edges: &[EdgeStatus]) -> String {

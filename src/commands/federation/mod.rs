@@ -1,7 +1,7 @@
 //! `bonafide federation`.
 
 mod limits;
-mod report;
+pub mod report;
 pub mod source;
 
 use std::{path::PathBuf, time::Duration};

@@ -1,7 +1,7 @@
 //! `bonafide ksa`.
 
 mod rotate;
-mod status;
+pub mod status;
 
 use std::path::PathBuf;
 

@@ -75,7 +75,7 @@ fn target_json(target: &ksa_status::Target) -> Value {
     json!({ "name": target.name, "current": target.current, "error": Some(&target.error).filter(|why| !why.is_empty()) })
 }
 
-fn outline_json(status: &KsaStatus) -> Value {
+pub fn outline_json(status: &KsaStatus) -> Value {
     let (state, reason) = condition(status);
     json!({
         "cluster": status.cluster,
@@ -96,7 +96,7 @@ fn outline_json(status: &KsaStatus) -> Value {
     })
 }
 
-pub fn print(output: Output, status: &KsaStatus) -> anyhow::Result<()> {
+pub fn to_json(status: &KsaStatus) -> Value {
     let key = |key: &KsaKey| json!({ "kid": key_id(&key.spki), "version": key.version, "origin": key.origin().as_str_name().to_lowercase() });
     let unnamed = |holders: &Option<KsaHolders>| holders.as_ref().map_or(0, |holders| holders.unnamed);
     let mut json = outline_json(status);
@@ -107,7 +107,11 @@ pub fn print(output: Output, status: &KsaStatus) -> anyhow::Result<()> {
     json["more_secret_readers"] = unnamed(&status.secret_readers).into();
     json["secrets_left"] = status.secrets.into();
     json["keys"] = status.keys.iter().map(key).collect();
-    output.print(&json, || text(status))
+    json
+}
+
+pub fn print(output: Output, status: &KsaStatus) -> anyhow::Result<()> {
+    output.print(&to_json(status), || text(status))
 }
 
 fn headed<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -1,6 +1,6 @@
 //! `bonafide migration`.
 
-mod report;
+pub mod report;
 mod secret;
 
 use std::path::PathBuf;

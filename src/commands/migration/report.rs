@@ -13,7 +13,7 @@ use crate::{
     output::{Output, fields, moment, printable, table},
 };
 
-struct Report {
+pub struct Report {
     migration: Migration,
     status: MigrationStatus,
 }
@@ -40,11 +40,11 @@ fn section<const N: usize>(head: [&str; N], rows: impl ExactSizeIterator<Item = 
 }
 
 impl Report {
-    fn of(mut status: MigrationStatus) -> anyhow::Result<Self> {
+    pub fn of(mut status: MigrationStatus) -> anyhow::Result<Self> {
         Ok(Self { migration: status.migration.take().context("the server sent no migration")?.try_into()?, status })
     }
 
-    fn summary(&self) -> Value {
+    pub fn summary(&self) -> Value {
         let Self { migration, status } = self;
         let groups = migration.groups.iter().map(|group| {
             json!({
@@ -79,7 +79,7 @@ impl Report {
         })
     }
 
-    fn to_json(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let counts = |one: &DecisionCounts| {
             let DecisionCounts { allowed, denied, revoked, .. } = one;
             json!({ "group": given(&one.group), "path": path(one), "allowed": allowed, "denied": denied, "revoked": revoked })
