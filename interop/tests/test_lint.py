@@ -40,6 +40,9 @@ def test_shell() -> None:
     check(
         peer("shellcheck") / "shellcheck", "install", "run", CHECKOUT / ".ci/run", CHECKOUT / "examples/federation/run"
     )
+    check(
+        peer("shellcheck") / "shellcheck", CHECKOUT / "deploy/deb/build", *(CHECKOUT / "deploy/deb/scripts").iterdir()
+    )
 
 
 def test_lock_files_name_no_mirror() -> None:

@@ -18,7 +18,7 @@ def unit_text(name: str) -> str:
     return (CHECKOUT / "deploy/systemd" / name).read_text().replace("/usr/local/bin/bonafide", "/var/lib/bonafide")
 
 
-@pytest.mark.parametrize(("role", "most_exposure"), [("server", 15), ("agent", 35)])
+@pytest.mark.parametrize(("role", "most_exposure"), [("server", 15), ("agent", 35), ("proxy", 20)])
 def test_systemd_accepts_the_unit_and_finds_it_hardened(sandbox: Sandbox, role: str, most_exposure: int) -> None:
     name, analyze = f"bonafide-{role}.service", peer("systemd") / "systemd-analyze"
     unit = sandbox.write(name, unit_text(name).replace("/var/lib/bonafide ", f"{binary()} "))
