@@ -91,7 +91,7 @@ def test_a_proxy_only_build_proxies(agent: Agent, sandbox: Sandbox, monkeypatch:
 
 
 def test_each_crate_packs_its_licence_and_all_of_its_source(tmp_path: Path) -> None:
-    cargo("package", "--workspace", "--locked", "--allow-dirty", "--no-verify", "--quiet", "--target-dir", tmp_path)
+    cargo("package", "--workspace", "--allow-dirty", "--no-verify", "--exclude-lockfile", "--target-dir", tmp_path)
     for directory in (CHECKOUT, *(path for path in (CHECKOUT / "crates").iterdir() if path.name != "testkit")):
         name = "bonafide" if directory == CHECKOUT else f"bonafide-{directory.name}"
         (archive,) = tmp_path.glob(f"package/{name}-[0-9]*.crate")
@@ -110,5 +110,6 @@ def test_each_crate_packs_its_licence_and_all_of_its_source(tmp_path: Path) -> N
 
 
 @pytest.mark.slow("it compiles each crate from its package")
-def test_each_crate_builds_from_its_package() -> None:
-    cargo("package", "--workspace", "--locked", "--allow-dirty", "--target-dir", TARGET)
+def test_each_crate_builds_from_its_package(sandbox: Sandbox) -> None:
+    # Cargo takes a packaged dependency for unchanged while its version is, so no earlier build may be used.
+    cargo("package", "--workspace", "--locked", "--allow-dirty", "--target-dir", sandbox.directory)

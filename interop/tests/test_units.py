@@ -13,6 +13,12 @@ from harness.sandbox import Sandbox, as_user
 
 pytestmark = pytest.mark.slow("it installs systemd")
 
+ROLES = ("server", "agent", "proxy")
+PROXY = """socket = "unix:///run/bonafide/agent.sock"
+decision_log = "/run/bonafide-proxy/decisions"
+outbound = [{ listen = "127.0.0.1:9000", upstream = "127.0.0.1:1", server_id = "spiffe://a.test/a", uids = [0] }]
+"""
+
 
 def unit_text(name: str) -> str:
     return (CHECKOUT / "deploy/systemd" / name).read_text().replace("/usr/local/bin/bonafide", "/var/lib/bonafide")
@@ -29,14 +35,15 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(sandbox: Sandbox, role: 
     print(sandbox.run(analyze, "security", "--offline=true", f"--threshold={most_exposure}", unit, env=env)[-120:])
 
 
-def test_both_roles_work_within_their_units(sandbox: Sandbox) -> None:
+def test_the_roles_work_within_their_units(sandbox: Sandbox) -> None:
     """Under root's own user manager, which applies all but DynamicUser. The host's /run and /var/lib are its own."""
     units = sandbox.directory / "units"
     units.mkdir()
     (units / "default.target").write_text("[Unit]\n")
     (units / "basic.target").write_text("[Unit]\n")
-    for name in ("bonafide-server.service", "bonafide-agent.service"):
-        (units / name).write_text(unit_text(name).replace("/etc/bonafide/", "/run/").replace("DynamicUser=yes", ""))
+    for name in (f"bonafide-{role}.service" for role in ROLES):
+        text = unit_text(name).replace("/etc/bonafide/", "/run/").replace("DynamicUser=yes", "")
+        (units / name).write_text(text.replace("User=bonafide-proxy", "User=daemon"))
 
     with Host(sandbox, peer("systemd")) as host:
         # It reads these units only, and runs no generator.
@@ -61,7 +68,14 @@ def test_both_roles_work_within_their_units(sandbox: Sandbox) -> None:
         manager.until(lambda: host.succeeds("test", "-S", client.socket), "the agent")
         client.under([*host.inside, *as_user(65534)]).wait_for(workload)
 
-        for role in ("server", "agent"):
+        host.run(binary(), "entry", "create", "--id", f"{workload}/proxy", "--parent", node, "--selector", "unix:uid:1")
+        host.run("cp", sandbox.write("proxy.toml", PROXY), "/run")
+        host.run("systemctl", "--user", "start", "bonafide-proxy")
+        # Only a caller whom the proxy could tell from other users gets an answer.
+        call = ["curl", "--silent", "--include", "http://127.0.0.1:9000"]
+        manager.until(lambda: "upstream_unreachable" in sandbox.attempt(*call).stdout, "the proxy")
+
+        for role in ROLES:
             pid = host.run("systemctl", "--user", "show", "--property=MainPID", "--value", f"bonafide-{role}")
             assert "Seccomp:\t2" in host.run("cat", f"/proc/{pid}/status")
             assert host.run("findmnt", "--task", pid, "--noheadings", "--output=OPTIONS", "/").startswith("ro,")
