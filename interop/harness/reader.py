@@ -1,5 +1,6 @@
 """Types a page's commands into a terminal, as its reader would. interop/README.md has the convention."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ LASTING = re.compile(r"^(?:bonafide console|bonafide .* --follow|envoy)\b|daemon
 # What only reads may be typed again, since the last change can still be on its way to the agent.
 READING = re.compile(r"bonafide svid |--server https|^(?:grp)?curl ")
 
+_DATA = "/var/lib/bonafide-server"
 _MACHINE = """
 for directory in /run /var/lib /var/log /dev/shm /mnt /srv /opt; do mount -t tmpfs -o mode=755 tmpfs $directory; done
 chmod 1777 /dev/shm
@@ -34,11 +36,20 @@ exec sleep infinity
 """
 
 
+def _is_as_shown(done: subprocess.CompletedProcess[str], shown: str | None) -> bool:
+    if shown is None:
+        return done.returncode == 0
+    pattern = ".*".join(re.escape(part.strip()) for part in " ".join(shown.split()).split("…"))
+    matches = re.fullmatch(pattern, " ".join((done.stdout + done.stderr).split()))
+    return bool(matches) and bool(done.returncode) == shown.startswith("error: ")
+
+
 class Terminal:
     """A shell on a machine with its own /etc, /run, /var/lib and the like, so that commands need no other paths."""
 
     def __init__(self, sandbox: Sandbox, host_names: set[str]) -> None:
         self.sandbox, self.home = sandbox, sandbox.directory / "home"
+        self.trust_domain = "prod.example"
         self.lasting: dict[str, Process] = {}
         for name in ("examples", "deploy"):
             shutil.copytree(CHECKOUT / name, self.home / name)
@@ -74,15 +85,17 @@ class Terminal:
         """Types each line, which has to succeed, and returns all that they print."""
         return "".join(map(self._type, lines))
 
-    def _type(self, line: str) -> str:
+    def _type(self, line: str, shown: str | None = None) -> str:
         flat = line.replace("\\\n", " ")
         if DAEMON.search(flat) or LASTING.search(flat):
             return self._open_another(line.removesuffix("&"), is_daemon=bool(DAEMON.search(flat)))
         deadline = time.monotonic() + PATIENCE
-        while (done := self.attempt(line)).returncode and READING.search(flat) and time.monotonic() < deadline:
-            time.sleep(0.2)
+        while not _is_as_shown(done := self.attempt(line), shown):
+            complaint = f"$ {line}\n{done.stdout}{done.stderr}(exit code {done.returncode}; the page shows {shown!r})"
+            assert READING.search(flat), complaint
+            assert time.monotonic() < deadline, complaint
+            time.sleep(0.1)
         print(f"$ {line}\n{done.stdout}{done.stderr}", end="")
-        assert done.returncode == 0, f"exit code {done.returncode} from: {line}\n{done.stdout}{done.stderr}"
         return done.stdout + done.stderr
 
     def _open_another(self, line: str, is_daemon: bool) -> str:
@@ -101,10 +114,10 @@ class Terminal:
         return process.log.read_text()
 
     def stop(self, words: str) -> None:
-        """Ends the commands with these words that have kept their terminals."""
+        """Ends the commands with these words that have kept their terminals, the newest first."""
         lines = [line for line in self.lasting if words in line]
         assert lines, f"nothing with {words!r} is running"
-        for line in lines:
+        for line in reversed(lines):
             self.lasting.pop(line).stop()
 
     def write(self, path: str, text: str) -> None:
@@ -115,15 +128,41 @@ class Terminal:
     def add_to_path(self, directory: Path) -> None:
         self.sh(f"PATH={directory}:$PATH")
 
-    def domain(self, name: str = "prod.example", *flags: str, node: str = "node/web-1") -> None:
-        """What most pages assume: a server, a node without entries, and the two variables that lead to them."""
+    def write_kubeconfig(self, path: str) -> None:
+        """Of an API server that is down."""
+        cluster = {"name": "it", "cluster": {"server": "https://127.0.0.1:6443"}}
+        context = {"name": "it", "context": {"cluster": "it", "user": "it"}}
+        users = [{"name": "it", "user": {"token": "unused"}}]
+        self.write(
+            path, json.dumps({"clusters": [cluster], "contexts": [context], "users": users, "current-context": "it"})
+        )
+
+    def configure_server(self) -> None:
+        """For a page that starts the server itself, with server.toml."""
+        self.write("server.toml", f'trust_domain = "{self.trust_domain}"\ndata_dir = "{_DATA}"\n')
+        self.sh(f"export BONAFIDE_SERVER=unix://{_DATA}/admin.sock")
+
+    def server(self, trust_domain: str = "prod.example", *flags: str) -> None:
+        self.trust_domain = trust_domain
+        self.sh(f"bonafide server --trust-domain {trust_domain} --data-dir {_DATA} {' '.join(flags)}")
+        self.sh(f"export BONAFIDE_SERVER=unix://{_DATA}/admin.sock")
+
+    def node(self, alias: str = "node/web-1") -> None:
         self.sh(
-            f"bonafide server --trust-domain {name} --data-dir /var/lib/bonafide-server {' '.join(flags)}",
-            "export BONAFIDE_SERVER=unix:///var/lib/bonafide-server/admin.sock",
-            f"BONAFIDE_JOIN=$(bonafide node invite --id spiffe://{name}/{node}) "
+            f"BONAFIDE_JOIN=$(bonafide node invite --id spiffe://{self.trust_domain}/{alias}) "
             "bonafide agent --data-dir /var/lib/bonafide-agent --socket /run/bonafide/agent.sock",
             "export SPIFFE_ENDPOINT_SOCKET=unix:///run/bonafide/agent.sock",
         )
+
+    def domain(self, name: str = "prod.example", *flags: str, node: str = "node/web-1") -> None:
+        """What most pages assume: a server, a node without entries, and the two variables that lead to them."""
+        self.server(name, *flags)
+        self.node(node)
+
+    def entry(self, path: str, *flags: str, node: str = "node/web-1") -> None:
+        """An identity for the reader's own user."""
+        names = f"--id spiffe://{self.trust_domain}/{path} --parent spiffe://{self.trust_domain}/{node}"
+        self.sh(f"bonafide entry create {names} --selector unix:uid:0 {' '.join(flags)}")
 
 
 class Reader(Terminal):
@@ -169,17 +208,7 @@ class Reader(Terminal):
         line = command.text
         for placeholder, value in self._values.items():
             line = re.sub(rf"(?<![\w$-]){re.escape(placeholder)}(?![\w-])", value, line)
-        if line.startswith("#"):
-            return ""
-        if command.shown is None:
-            return self.sh(line)
-        expected = ".*".join(re.escape(part) for part in " ".join(command.shown.split()).split("…"))
-        printed = self.attempt(line) if command.shown.startswith("error: ") else None
-        output = printed.stdout + printed.stderr if printed else self.sh(line)
-        assert re.fullmatch(expected, " ".join(output.split())), (
-            f"{self.page} shows another output for: {line}\n{output}"
-        )
-        return output
+        return "" if line.startswith("#") else self._type(line, command.shown)
 
 
 @dataclass(frozen=True)

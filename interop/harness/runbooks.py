@@ -31,10 +31,10 @@ class Site:
             (sandbox.directory / name).mkdir(parents=True)
         self.kek = sandbox.directory / "etc/bonafide/kek"
         shared = {"trust_domain": DOMAIN, "store": self.postgres.url, "kek_file": self.kek, "refresh_hint": "1s"}
-        own = {"data_dir": sandbox.directory / "bonafide", "listen": ADDRESSES[0], "federation_listen": ENDPOINT}
+        own = {"data_dir": sandbox.directory / "bonafide-server", "listen": ADDRESSES[0], "federation_listen": ENDPOINT}
         settings = shared | own | {"broker_issuer": f"{URL}/broker"}
         config = sandbox.write("etc/bonafide/server.toml", "".join(f'{k} = "{v}"\n' for k, v in settings.items()))
-        self.server = Server(sandbox, "--config", config, domain=DOMAIN, name="bonafide", listen=ADDRESSES[0])
+        self.server = Server(sandbox, "--config", config, domain=DOMAIN, name="bonafide-server", listen=ADDRESSES[0])
         self.web, self.receiver = (Agent(self.server, name, address=",".join(ADDRESSES)) for name in ("web-1", "api-1"))
         self.web.register("web", "unix:uid:0")
         self.receiver.register("api", "unix:uid:0")

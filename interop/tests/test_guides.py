@@ -12,7 +12,11 @@ from harness.reader import GUIDES, Guide, Reader
 from harness.sandbox import Sandbox
 
 # Pages whose commands need a whole test around them.
-ELSEWHERE = {"docs/runbooks.md": "test_runbooks.py", "docs/from-spire.md": "test_spire_move.py"}
+ELSEWHERE = {
+    "docs/runbooks.md": "test_runbooks.py",
+    "docs/from-spire.md": "test_spire_move.py",
+    "examples/federation/README.md": "test_proxy.py",
+}
 # Generated from the code, with synopses in place of commands.
 WRITTEN = [page for page in manual.pages() if not page.startswith("docs/reference/")]
 
@@ -33,7 +37,7 @@ def test_the_commands_work(sandbox: Sandbox, page: str) -> None:
 
 def test_the_other_pages_have_their_tests() -> None:
     for page, test in ELSEWHERE.items():
-        assert page in (INTEROP / "tests" / test).read_text()
+        assert page.removesuffix("README.md") in (INTEROP / "tests" / test).read_text()
 
 
 def mistake(sandbox: Sandbox, arguments: list[str]) -> str | None:

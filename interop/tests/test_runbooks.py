@@ -12,7 +12,7 @@ from harness.sandbox import Sandbox, eventually
 def lose_a_replica_and_then_the_database(site: Site) -> None:
     root, second = site.sandbox.directory, site.second_replica()
     site.daemons["server"].kill()
-    shutil.rmtree(root / "bonafide")
+    shutil.rmtree(root / "bonafide-server")
     site.kek.unlink()
     eventually(lambda: second.json("status")["replicas"][0]["connected_nodes"] == 2, "both nodes to move")
     site.follow("A lost replica")
