@@ -5,6 +5,7 @@ mod commands;
 mod manual;
 #[cfg_attr(not(feature = "full"), allow(dead_code, reason = "some forms are only for the admin commands"))]
 mod output;
+mod spire_habits;
 mod startup;
 #[cfg_attr(not(feature = "full"), allow(dead_code, reason = "the admin commands share parts of it"))]
 mod workload;
@@ -71,6 +72,12 @@ fn parse_arguments() -> Command {
     Command::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() && error.to_string().contains("bonafide://") {
             Command::command().error(error.kind(), "an invite goes after `agent --join`, or in BONAFIDE_JOIN").exit();
+        }
+        let arguments: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
+        if let Some(tip) = spire_habits::tip(&arguments, &Command::command()).filter(|_| error.use_stderr()) {
+            let _ = error.print();
+            eprintln!("\ntip: {tip}");
+            std::process::exit(error.exit_code());
         }
         error.exit()
     })

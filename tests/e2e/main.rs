@@ -33,6 +33,7 @@ mod rotation;
 mod sds;
 mod server_api;
 mod simulated;
+mod spire_habits;
 mod svid;
 mod upstream;
 mod workload_api;

@@ -38,7 +38,12 @@ impl<'a> Document<'a> {
         toml::from_str(&self.text).map_err(|error| {
             // toml's own message quotes the line, which may hold an invite.
             let line = self.line_at(error.span().map_or(0, |span| span.start));
-            anyhow::anyhow!("{}: {}", self.place(line), error.message())
+            let opens_block = self.text.lines().nth(line - 1).and_then(|text| text.split_once('{'));
+            let message = match opens_block.map(|(name, _)| name.trim()) {
+                Some("server" | "agent" | "plugins") => "this is SPIRE's format, and the file must be TOML",
+                _ => error.message(),
+            };
+            anyhow::anyhow!("{}: {message}", self.place(line))
         })
     }
 }
