@@ -50,13 +50,8 @@ def agent(reader: Reader) -> None:
 @follows("docs/attestors.md")
 def attestors(reader: Reader) -> None:
     reader.server()
-    reader.until("node evict")
-    reader.node()
-    reader.fill("NODE-ID", reader.sh("bonafide node list").splitlines()[1].split()[0])
-    reader.through("node evict")
-    reader.stop("bonafide")
-    reader.sh("rm -r /var/lib/bonafide-agent")
-
+    reader.until("tpm2_createek")
+    reader.stop("bonafide server")
     reader.add_to_path(peer("swtpm"))
     reader.sh(f"TPM2TOOLS_TCTI=swtpm:path={Tpm(reader.sandbox).socket}")
     assert re.search("[0-9a-f]{64}", reader.through("tpm2_createek"))
