@@ -81,7 +81,7 @@ def test_any_replica_answers_for_the_whole_fleet(postgres: Postgres) -> None:
     with Replicas(postgres) as replicas:
         first, second, third = servers = replicas.servers
         assert len({server.admin("bundle", "show", "--format", "spiffe") for server in servers}) == 1
-        assert len(first.json("status")["keys"]) == 3
+        assert len(first.json("status")["keys"]) == 4
         assert "single replica" not in first.admin("status")
 
         # The next heartbeat is 30 seconds away, so only notifications can carry all this.
@@ -373,7 +373,7 @@ def test_replicas_go_through_rotations_on_one_key_set(postgres: Postgres) -> Non
             assert refusal(agent, "api", old)
             assert not refusal(agents[0], "api", token(agent, "api"))
         eventually(lambda: len({str(server.json("status")["keys"]) for server in replicas.servers}) == 1, "one key set")
-        assert [key["version"] for key in replicas.servers[0].json("status")["keys"]] == [2, 2, 1]
+        assert [key["version"] for key in replicas.servers[0].json("status")["keys"]] == [2, 2, 1, 1]
 
 
 def test_a_domain_moves_to_postgres_and_back_with_what_any_replica_has_journaled(postgres: Postgres) -> None:

@@ -44,7 +44,7 @@ def have_every_key_stolen(site: Site) -> None:
     site.follow("One of the domain's")
     site.follow("Beforehand")
     assert site.kek.read_bytes() != old_kek
-    assert site.key_versions() == {purpose: [2] for purpose in ("x509", "jwt", "continuity", "broker")}
+    assert site.key_versions() == {purpose: [2] for purpose in ("x509", "jwt", "continuity", "broker", "audit")}
     site.wait_until_refused(stolen, "key")
     site.token()
 

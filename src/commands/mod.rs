@@ -2,6 +2,7 @@
 
 mod admin;
 pub mod apply;
+pub mod audit;
 pub mod bundle;
 mod confirm;
 pub mod console;
@@ -65,6 +66,8 @@ pub enum Command {
     Console(console::Args),
     /// Check configuration, sockets, clocks, keys, the store and partners, and say what to do
     Doctor(Box<doctor::Args>),
+    /// Show, follow, export and verify the audit trail
+    Audit(Box<audit::Args>),
     /// Sign a Kubernetes cluster's service-account tokens, and rotate their keys
     Ksa(Box<ksa::Args>),
     /// Make a key-encryption key, or get a lost one back from a running server
@@ -98,6 +101,7 @@ impl Command {
             Self::Migration(args) => migration::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Console(args) => console::run(args).await,
+            Self::Audit(args) => audit::run(*args).await,
             Self::Ksa(args) => ksa::run(*args).await,
             Self::Kek(args) => kek::run(args).await,
             Self::Backup(args) => recovery::backup(args).await,

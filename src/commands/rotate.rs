@@ -35,6 +35,8 @@ enum Command {
     Continuity(Start),
     /// Rotate the key that signs the broker's tokens for clouds
     Broker(Start),
+    /// Rotate the key that signs the audit trail's checkpoints
+    Audit(Start),
     /// Show each key's versions, the step of its rotation and what that waits for
     Status {
         /// Show progress until no rotation is under way
@@ -63,6 +65,7 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
         Command::Jwt(start) => ("jwt", start),
         Command::Continuity(start) => ("continuity", start),
         Command::Broker(start) => ("broker", start),
+        Command::Audit(start) => ("audit", start),
         Command::Status { wait } => {
             let all = watch(&server, rotator, |key| wait && key.rotation.is_some()).await?;
             return output.print(&status_json(&all), || describe(&all.keys, &all.locks));
@@ -94,6 +97,7 @@ fn consequences(domain: &str, key: &KeyStatus) -> String {
     let signs = signs_at.map_or("as soon as it is published".into(), |at| format!("from {}", moment(at)));
     let effect = match (purpose.as_str(), rotation.kind.as_str()) {
         ("continuity", _) => "Nodes and partners move their pins to the new key by themselves.".into(),
+        ("audit", _) => "The old key vouches for the new one, so saved checkpoints stay of use.".into(),
         ("broker", "emergency") => {
             "The old key is withdrawn at once. A cloud accepts the old key, and refuses the new \
                                     one, until it has fetched our keys again."

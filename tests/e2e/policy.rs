@@ -32,10 +32,13 @@ async fn history(server: &Server, field: &str) -> Value {
     policy(server, "history").json().await.as_array().unwrap().iter().map(|version| version[field].clone()).collect()
 }
 
-/// The actions in the audit trail that begin with `prefix`.
+/// The actions in the audit trail that begin with `prefix`, but for checkpoints and refused calls.
 pub fn audited(server: &Server, prefix: &str) -> Vec<String> {
     let store = store(server);
-    let mut query = store.prepare("SELECT action FROM audit WHERE action LIKE ?1 || '%' ORDER BY sequence").unwrap();
+    let sql =
+        "SELECT action FROM audit WHERE action LIKE ?1 || '%' AND action NOT IN ('audit.checkpoint', 'call.refuse')
+               ORDER BY sequence";
+    let mut query = store.prepare(sql).unwrap();
     query.query_map([prefix], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
 }
 

@@ -128,7 +128,10 @@ async fn a_planned_rotation_outlasts_a_failed_write_and_a_kill_at_every_step() {
     let query = "SELECT max(expires_at) FROM ledger WHERE key_version = 1";
     assert!(store(&server).query_row(query, [], |row| row.get::<_, i64>(0)).unwrap() <= clock::now().unix());
     assert_eq!(versions(&key(&server, "x509").await), json!([2, 2, [2]]));
-    eventually("the old key is destroyed", async || stored_keys(&server) == ["continuity/1", "jwt/1", "x509/2"]).await;
+    eventually("the old key is destroyed", async || {
+        stored_keys(&server) == ["audit/1", "continuity/1", "jwt/1", "x509/2"]
+    })
+    .await;
     let holds_one_root = async || {
         let served = agent.fetch_x509().await.ok()?;
         (x509::split(&served.svids[0].bundle).unwrap().len() == 1 && served.crl.len() == 1).then_some(())
@@ -289,7 +292,7 @@ async fn rotate_asks_first_and_maintenance_holds_it_off_until_its_process_is_gon
     declined.fails(1, "nothing was changed");
     assert!(declined.stderr.contains("a.test's jwt key, from version 1 to 2"), "{declined:?}");
     server.admin("rotate x509 --emergency").run().await.fails(1, "--skip-prompt");
-    assert_eq!(stored_keys(&server), ["continuity/1", "jwt/1", "x509/1"]);
+    assert_eq!(stored_keys(&server), ["audit/1", "continuity/1", "jwt/1", "x509/1"]);
 
     assert_eq!(server.admin(["maintenance", "--", "sh", "-c", "exit 7"]).run().await.code, 7);
     for cluster in ["k1", "k2"] {
@@ -317,8 +320,10 @@ async fn rotate_asks_first_and_maintenance_holds_it_off_until_its_process_is_gon
 
     assert_eq!(versions(&emergency(&server, "jwt").await), json!([3, 3, [3]]));
     assert_eq!(bundle(&server).await.jwt_authorities.len(), 1);
-    eventually("the other keys are destroyed", async || stored_keys(&server) == ["continuity/1", "jwt/3", "x509/2"])
-        .await;
+    eventually("the other keys are destroyed", async || {
+        stored_keys(&server) == ["audit/1", "continuity/1", "jwt/3", "x509/2"]
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -46,6 +46,7 @@ pub const ROTATOR: &str = "bonafide.v1.Rotator";
 pub const LOCAL_AUTHORITY: &str = "spire.api.server.localauthority.v1.LocalAuthority";
 pub const MIGRATIONS: &str = "bonafide.v1.Migrations";
 pub const POLICIES: &str = "bonafide.v1.Policies";
+pub const AUDIT: &str = "bonafide.v1.Audit";
 pub const BROKER: &str = "bonafide.v1.Broker";
 pub const IMPORTER: &str = "bonafide.v1.Importer";
 pub const DECLARATIONS: &str = "bonafide.v1.Declarations";
@@ -89,6 +90,7 @@ pub const TABLE: &[(&str, Rule, &[&str])] = &[
     (REVOKER, Rule::Admin, &["Revoke", "Lift", "ListRevocations", "GetProgress", "Drill"]),
     (MIGRATIONS, Rule::Admin, &["CreateMigration", "ChangeMigration", "GetMigration", "ListMigrations"]),
     (NODE, Rule::Agent, &["ReportCounts"]),
+    (AUDIT, Rule::Admin, &["ListAudit", "ReadAudit", "GetCheckpoint", "ListHolders"]),
     (BROKER, Rule::Admin, &["SetBrokerRule", "DeleteBrokerRule", "ListBrokerRules"]),
     (IMPORTER, Rule::Admin, &["Import", "GetMove", "EndMove", "AdmitSerial", "InviteReplacement"]),
     (POLICIES, Rule::Admin, &["SetPolicy", "ChangePolicy", "GetPolicy", "ListPolicies", "GetRules"]),

@@ -80,7 +80,9 @@ impl Authority {
                 anyhow::Ok(match key.purpose {
                     Purpose::X509 => Opened::X509(custody.open_x509(key).await?.into()),
                     Purpose::Jwt | Purpose::Broker => Opened::Jwt(custody.open_jwt(key).await?.into()),
-                    Purpose::Continuity => Opened::Continuity(custody.open_continuity(key).await?.into()),
+                    Purpose::Continuity | Purpose::Audit => {
+                        Opened::Continuity(custody.open_continuity(key).await?.into())
+                    }
                 })
             };
             let opened = Box::pin(open).await?;
@@ -129,7 +131,12 @@ impl Context {
 /// Stores the first keys and the bundle that publishes them, in one commit, before anything is signed.
 async fn create(log: &Log, settings: &Settings, custody: &Custody) -> anyhow::Result<()> {
     let first = |purpose| custody.create(log, purpose, 1, clock::now().unix() + settings.schedule.ca_ttl);
-    let keys = [first(Purpose::X509).await?, first(Purpose::Jwt).await?, first(Purpose::Continuity).await?];
+    let keys = [
+        first(Purpose::X509).await?,
+        first(Purpose::Jwt).await?,
+        first(Purpose::Continuity).await?,
+        first(Purpose::Audit).await?,
+    ];
     let bundle = Bundle {
         x509_authorities: keys[0].x509_authorities()?,
         jwt_authorities: vec![keys[1].jwt_authority()?],
@@ -164,7 +171,11 @@ async fn create(log: &Log, settings: &Settings, custody: &Custody) -> anyhow::Re
 async fn record_settings(log: &Log, settings: &Settings) -> anyhow::Result<()> {
     let (refresh_hint, max_ttl) = (Some(settings.refresh_hint), seconds(settings.bounds.max_svid_ttl));
     let jwt_ttl = seconds(settings.jwt_ttl);
+    // Who may administer is partly a matter of flags, which change with no other write.
+    let started = serde_json::json!({ "version": env!("CARGO_PKG_VERSION"), "admin_ids": settings.admin_ids });
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let write = log.write_alone(SERVER_ACTOR, move |write, state| {
+        write.audit("server.start", host, started.to_string().into());
         let (meta, tokens) = (write.meta()?, ring_of(state, Purpose::Jwt)?);
         if meta.longest_ttl < max_ttl {
             write.put(Meta { longest_ttl: max_ttl, ..meta });

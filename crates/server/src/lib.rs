@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod apply;
+mod audit;
 mod authority;
 mod broker;
 mod checkup;
@@ -32,6 +33,7 @@ mod upkeep;
 
 use std::{net::SocketAddr, sync::Arc};
 
+pub use audit::checkpoint;
 use bonafide_core::Uptime;
 use bonafide_runtime::{Shutdown, files, listen, observe::Observer};
 use bonafide_store::LedgerReader;
@@ -51,6 +53,8 @@ struct Context {
     addresses: Addresses,
     log: log::Log,
     ledger: LedgerReader,
+    trail: audit::Trail,
+    exchange_rates: broker::Rates,
     replicas: replicas::Replicas,
     backups: recovery::Backups,
     authority: authority::Authority,
@@ -112,6 +116,8 @@ impl Server {
         custody::mark_domain(&settings);
         let replicas = replicas::Replicas::new(replicas::own_id(&settings.data_dir)?, listen.port());
         let context = Arc::new(Context {
+            trail: audit::Trail::open(&settings)?,
+            exchange_rates: Default::default(),
             settings,
             addresses,
             log,
@@ -152,6 +158,8 @@ impl Server {
         shutdown.spawn(context.clone().keep_beating(notices.clone()));
         shutdown.spawn(context.clone().keep_following(notices));
         shutdown.spawn(context.clone().tidy());
+        shutdown.spawn(context.clone().keep_checkpoints());
+        shutdown.spawn(context.clone().keep_counting_refusals());
         if let Some(directory) = context.settings.backup.dir.clone() {
             shutdown.spawn(context.clone().keep_backups(directory));
         }
@@ -167,6 +175,7 @@ impl Server {
     pub async fn stopped(mut self) {
         self.context.shutdown.begun().await;
         self.connections.recv().await;
+        self.context.close_trail().await;
         self.context.leave().await;
         self.context.custody.close();
     }

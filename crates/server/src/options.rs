@@ -44,6 +44,12 @@ pub struct Options {
     /// How long after its expiry a certificate stays in the ledger [default: 7d]
     #[arg(long, value_name = "T")]
     pub ledger_retention: Option<Span>,
+    /// How long records stay in the audit trail [default: for ever]
+    #[arg(long, value_name = "T")]
+    pub audit_retention: Option<Span>,
+    /// How soon a new audit record is covered by a signed checkpoint [default: 10s]
+    #[arg(long, value_name = "T")]
+    pub audit_checkpoint_every: Option<Span>,
     /// How long after its SVID has expired a node may still come back. Then it is evicted [default: 90d]
     #[arg(long, value_name = "T")]
     pub node_retention: Option<Span>,
@@ -101,6 +107,9 @@ pub struct Options {
     /// The iss claim of the broker's tokens: an https URL with a path, under which the federation endpoint serves it
     #[arg(long, value_name = "URL")]
     pub broker_issuer: Option<String>,
+    /// How many tokens each replica's broker gives one SPIFFE ID in a minute [default: 600]
+    #[arg(long, value_name = "N")]
+    pub broker_rate: Option<std::num::NonZeroU32>,
     #[command(flatten)]
     #[serde(default)]
     pub rotation: RotationOptions,
@@ -125,6 +134,7 @@ impl Options {
         fill_from!(self, file: federation_listen, federation_url, federation_cert, federation_key, broker_issuer);
         self.attestors = file.attestors;
         fill_from!(self, file: store, journal, ledger_retention, node_retention);
+        fill_from!(self, file: audit_retention, audit_checkpoint_every, broker_rate);
         self.backup = self.backup.or(file.backup);
         self.rotation = self.rotation.or(file.rotation);
         self.keys = self.keys.or(file.keys);
@@ -142,6 +152,9 @@ pub struct Settings {
     pub journal: PathBuf,
     pub backup: BackupOptions,
     pub ledger_retention: Duration,
+    pub audit_retention: Option<Duration>,
+    pub audit_checkpoint_every: Duration,
+    pub broker_rate: u32,
     pub node_retention: Duration,
     pub listen: SocketAddr,
     pub advertise: Option<String>,
@@ -201,6 +214,11 @@ impl TryFrom<Options> for Settings {
         require(options.advertise.as_deref().is_none_or(is_address_list), format!("--advertise {ADDRESS_LIST}"))?;
         let node_retention = options.node_retention.map_or(Duration::from_hours(90 * 24), |span| span.0);
         require(node_retention >= ONE_SECOND, "--node-retention is at least 1s")?;
+        let audit_retention = options.audit_retention.map(|span| span.0);
+        require(audit_retention.is_none_or(|kept| kept >= ONE_SECOND), "--audit-retention is at least 1s")?;
+        let audit_checkpoint_every = options.audit_checkpoint_every.map_or(Duration::from_secs(10), |span| span.0);
+        let is_sensible = (Duration::from_millis(100)..=Duration::from_hours(24)).contains(&audit_checkpoint_every);
+        require(is_sensible, "--audit-checkpoint-every is from 100ms to 24h")?;
         let federation_files = options.federation_cert.clone().zip(options.federation_key.clone());
         let half_a_pair = options.federation_cert.is_some() != options.federation_key.is_some();
         require(!half_a_pair, "--federation-cert and --federation-key go together")?;
@@ -230,6 +248,9 @@ impl TryFrom<Options> for Settings {
             store: options.store.map(|url| url.0.parse()).transpose().context(Usage("--store".into()))?,
             ledger_retention: options.ledger_retention.map_or(Duration::from_hours(7 * 24), |span| span.0),
             node_retention,
+            audit_retention,
+            audit_checkpoint_every,
+            broker_rate: options.broker_rate.map_or(600, Into::into),
             listen: options.listen.unwrap_or(([0, 0, 0, 0], 8081).into()),
             advertise: options.advertise,
             x509_ttl: lifetime("x509-ttl", options.x509_ttl, Duration::from_mins(15))?,

@@ -103,6 +103,7 @@ impl Router {
             ROTATOR => v1::rotator_server::RotatorServer::from_arc(api.clone()),
             LOCAL_AUTHORITY => spire::localauthority::local_authority_server::LocalAuthorityServer::from_arc(api.clone()),
             MIGRATIONS => v1::migrations_server::MigrationsServer::from_arc(api.clone()),
+            AUDIT => v1::audit_server::AuditServer::from_arc(api.clone()),
             BROKER => v1::broker_server::BrokerServer::from_arc(api.clone()),
             IMPORTER => v1::importer_server::ImporterServer::from_arc(api.clone()),
             POLICIES => v1::policies_server::PoliciesServer::from_arc(api.clone()),
@@ -126,7 +127,7 @@ impl Router {
                 tracing::debug!(caller = %connection, call = listed.map(|call| call.method), reason = status.message(), "refused a call");
                 grpc::refuse(status)
             });
-        self.context.metrics.observe_call(listed, reply)
+        self.context.metrics.observe_call(listed, self.context.watch_for_refusal(listed, connection, reply))
     }
 
     fn admit(&self, listed: Listed, connection: &Arc<Connection>, mut request: grpc::Request) -> Result<Reply, Status> {
@@ -179,6 +180,7 @@ impl Router {
             let Some(uid) = stream.peer_cred().ok().map(|peer| peer.uid()).filter(|uid| [0, owner].contains(uid))
             else {
                 tracing::warn!("refused a connection to the admin socket from another user");
+                self.context.trail.refusals.count("admin_socket", "denied");
                 continue;
             };
             let (router, running, connection) = (self.clone(), running.clone(), Arc::new(Connection::Local { uid }));
@@ -205,6 +207,13 @@ impl Router {
                 if let Err(error) = served {
                     tracing::debug!(%address, error = error.to_string(), "a TLS handshake failed");
                     router.context.metrics.failed_handshakes.inc();
+                    // A health check that only connects was refused nothing.
+                    if error
+                        .downcast_ref::<std::io::Error>()
+                        .is_some_and(|error| error.kind() == std::io::ErrorKind::InvalidData)
+                    {
+                        router.context.trail.refusals.count("handshake", "denied");
+                    }
                 }
             });
         }

@@ -37,6 +37,7 @@ fn steady_unix(start: Now, now: Now) -> i64 {
 fn remove_expired(write: &mut Write<'_>, state: &State, unix: i64) -> Result<(), Status> {
     for (key, token) in state.tokens.iter().filter(|(_, token)| token.expires_at <= unix) {
         write.delete::<JoinToken>(key);
+        write.audit("invite.expire", "", Vec::new());
         if !token.replaces {
             nodes::delete_token_aliases(write, state, &token.node_id);
         }
@@ -55,6 +56,7 @@ fn sweep(write: &mut Write<'_>, state: &State, unix: i64) -> Result<(), Status> 
             && !write.blocks(&Target::Node(node.number))
         {
             write.delete::<Node>(node.id.as_str());
+            write.audit("node.forget", &node.id, Vec::new());
         }
     }
     revoke::let_go(write, state, unix)
@@ -81,6 +83,9 @@ impl Context {
         let silence = REPLICA_RETENTION.max(2 * settings.bounds.revocation_bound);
         let retention = Retention { commits: KEPT_COMMITS, expired_before, silence };
         while self.log.errand(move |store| store.prune(retention)).await? {}
+        if let Some(kept) = settings.audit_retention {
+            self.prune_trail(unix.saturating_sub(seconds(kept))).await?;
+        }
         Ok(())
     }
 
@@ -118,7 +123,8 @@ impl Context {
                 let _ =
                     self.log.write_alone(SERVER_ACTOR, move |write, state| remove_expired(write, state, unix)).await;
             }
-            if now.uptime.since(swept) >= SWEEP_INTERVAL.min(self.settings.node_retention) {
+            let shortest = self.settings.node_retention.min(self.settings.audit_retention.unwrap_or(Duration::MAX));
+            if now.uptime.since(swept) >= SWEEP_INTERVAL.min(shortest) {
                 swept = now.uptime;
                 let _ = self.prune(unix).await;
             }

@@ -56,6 +56,8 @@ pub trait Backend: Send {
     fn leave(&mut self, replica: &str) -> Result<()>;
     /// Returns the most rows that it removed from one table.
     fn prune(&mut self, retention: Retention) -> Result<u64>;
+    /// Returns how many rows it removed.
+    fn prune_audit(&mut self, through: u64) -> Result<u64>;
     /// False if it is to be asked again. A database server's files are beyond our reach.
     fn scrub(&mut self) -> Result<bool> {
         Ok(true)
@@ -74,6 +76,7 @@ pub trait Reader: Send + Sync {
     /// Hands over the records, the ledger and the audit trail as of one moment, and returns its revision.
     fn export(&self, each: &mut dyn FnMut(Item<'_>) -> Result<()>) -> Result<u64>;
     fn audit(&self, after: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()>;
+    fn audit_before(&self, before: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()>;
     fn audit_head(&self) -> Result<AuditHead>;
     fn unexpired(&self, unix: i64, holders: Option<&Holders>, each: &mut dyn FnMut(LedgerRow)) -> Result<()>;
 }

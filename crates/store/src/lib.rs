@@ -162,5 +162,8 @@ pub enum Notice {
     Log,
     /// Another replica has beaten or left.
     Roll,
+    /// Another replica has added to the audit trail, or may have while this one was away. It goes to
+    /// [`LedgerReader::audit_appended`] alone.
+    Audit,
     Disconnected,
 }

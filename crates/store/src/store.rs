@@ -8,6 +8,8 @@ use std::{
     sync::Arc,
 };
 
+use tokio::sync::watch;
+
 use crate::{
     Address, AuditHead, AuditRow, Beat, Change, FORMAT_VERSION, Followed, Holders, LedgerRow, Notice, Position,
     Present, Retention, Revision, StoreError, Summary, audit,
@@ -17,17 +19,24 @@ use crate::{
     sqlite::Sqlite,
 };
 
-pub struct Store(Box<dyn Backend>);
+/// With what tells readers that the audit trail has grown.
+pub struct Store(Box<dyn Backend>, watch::Sender<()>);
 
 impl Store {
     /// Opens the embedded store at `path`, or creates it. One from a newer release is refused untouched.
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self(Box::new(Sqlite::open(path)?)))
+        Ok(Self(Box::new(Sqlite::open(path)?), watch::Sender::new(())))
     }
 
     /// The same on PostgreSQL, which replicas share. A call that finds the connection lost makes a new one.
     pub fn connect(address: &Address, notify: impl Fn(Notice) + Send + Sync + 'static) -> Result<Self> {
-        Ok(Self(Box::new(Postgres::open(address.clone(), Arc::new(notify))?)))
+        let appended = watch::Sender::new(());
+        let for_notices = appended.clone();
+        let notify = move |notice: Notice| match notice {
+            Notice::Audit => for_notices.send_replace(()),
+            other => notify(other),
+        };
+        Ok(Self(Box::new(Postgres::open(address.clone(), Arc::new(notify))?), appended))
     }
 
     /// Whether other servers may write to it.
@@ -72,7 +81,8 @@ impl Store {
 
     /// Takes the log's lock, and follows the log to its end.
     pub fn lock(&mut self, after: Position) -> Result<(Locked<'_>, Followed)> {
-        let mut locked = Locked { backend: &mut *self.0, position: after, audit: AuditHead::default() };
+        let mut locked =
+            Locked { backend: &mut *self.0, appended: &self.1, position: after, audit: AuditHead::default() };
         let (tail, audit) = locked.backend.lock_and_read(after.revision)?;
         let followed = followed(tail, after)?;
         (locked.position, locked.audit) = (followed.position, audit);
@@ -121,8 +131,13 @@ impl Store {
         Ok(self.0.prune(retention)? >= PRUNE_STEP.into())
     }
 
+    /// One short step of removing the audit trail up to the sequence number `through`. True if there may be more.
+    pub fn prune_audit(&mut self, through: u64) -> Result<bool> {
+        Ok(self.0.prune_audit(through)? >= PRUNE_STEP.into())
+    }
+
     pub fn ledger_reader(&self) -> LedgerReader {
-        LedgerReader(self.0.reader())
+        LedgerReader(self.0.reader(), self.1.subscribe())
     }
 }
 
@@ -144,6 +159,7 @@ fn followed(Tail { format, first_revision, mark, last, mut changes }: Tail, afte
 /// The log's lock. Dropping it writes nothing.
 pub struct Locked<'a> {
     backend: &'a mut dyn Backend,
+    appended: &'a watch::Sender<()>,
     position: Position,
     audit: AuditHead,
 }
@@ -169,7 +185,11 @@ impl Locked<'_> {
         let (newest_first, mut seen) = (revisions.iter().flat_map(|one| &one.changes).rev(), HashSet::new());
         let mut changes: Vec<_> = newest_first.filter(|change| seen.insert((change.kind, &change.key))).collect();
         changes.reverse();
-        self.backend.write(Batch { position, changes, audit: &audit::chain(&self.audit, revisions), issued }, true)?;
+        let audit = &audit::chain(&self.audit, revisions);
+        self.backend.write(Batch { position, changes, audit, issued }, true)?;
+        if !audit.is_empty() {
+            self.appended.send_replace(());
+        }
         Ok(position.unwrap_or(self.position))
     }
 }
@@ -182,7 +202,7 @@ impl Drop for Locked<'_> {
 
 /// Reads the ledger, the audit trail or the whole store, beside the writer.
 #[derive(Clone)]
-pub struct LedgerReader(Arc<dyn Reader>);
+pub struct LedgerReader(Arc<dyn Reader>, watch::Receiver<()>);
 
 impl LedgerReader {
     pub fn write_backup(&self, out: impl Write, trust_domain: &str, unix_millis: i64) -> Result<Summary> {
@@ -192,6 +212,16 @@ impl LedgerReader {
     /// Hands over the audit trail in order, from just after the sequence number `after`.
     pub fn audit(&self, after: u64, mut each: impl FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
         self.0.audit(after, &mut each)
+    }
+
+    /// The same newest first, from just before the sequence number `before`.
+    pub fn audit_before(&self, before: u64, mut each: impl FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
+        self.0.audit_before(before, &mut each)
+    }
+
+    /// Fires when any replica has added to the audit trail.
+    pub fn audit_appended(&self) -> watch::Receiver<()> {
+        self.1.clone()
     }
 
     pub fn audit_head(&self) -> Result<AuditHead> {

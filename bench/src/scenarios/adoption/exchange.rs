@@ -77,6 +77,7 @@ async fn restart_with_broker(run: &Run<'_>, deployment: &mut Deployment<'_>) -> 
     server.start_again(|directory| {
         let mut command = bonafide(run.programs, "server", directory);
         command.args(["--trust-domain", DOMAIN, "--listen", "127.0.0.1:0", "--broker-issuer", &issuer]);
+        command.args(["--broker-rate", "100000000"]);
         command.args(["--federation-listen", &address.to_string(), "--federation-cert"]).arg(directory.join("web.pem"));
         command.arg("--federation-key").arg(directory.join("web.key"));
         Ok(command)

@@ -3,6 +3,8 @@
 //! Every call here has passed the table in `access`.
 
 mod admin;
+mod audit;
+mod batch;
 mod broker;
 mod declarations;
 mod federation;

@@ -7,7 +7,7 @@ use bonafide_proto::{
 };
 use tonic::{Request, Status, Streaming};
 
-use super::{Api, Replies, Reply, reply};
+use super::{Api, Replies, Reply, batch::reply_batch, reply};
 use crate::{
     access::Caller,
     issue::{IssuedX509, X509Order},
@@ -55,7 +55,7 @@ impl Node for Api {
             }
             Err(status) => Item { code: status.code().into(), message: status.message().into(), ..Item::default() },
         };
-        reply(v1::SignX509Response { items: issued.into_iter().map(item).collect() })
+        reply_batch(v1::SignX509Response { items: issued.into_iter().map(item).collect() })
     }
 
     async fn sign_jwt(&self, request: Request<v1::SignJwtRequest>) -> Reply<v1::SignJwtResponse> {

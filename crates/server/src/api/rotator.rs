@@ -22,7 +22,7 @@ impl Rotator for Api {
     async fn rotate(&self, request: Request<v1::RotateRequest>) -> Reply<v1::KeyStatus> {
         let (actor, request) = (Caller::of(&request)?.admin()?, request.into_inner());
         let purpose = PURPOSES.into_iter().find(|purpose| purpose.name() == request.purpose);
-        let purpose = purpose.ok_or_else(|| Invalid::new("key", "it is x509, jwt, continuity or broker"))?;
+        let purpose = purpose.ok_or_else(|| Invalid::new("key", "it is x509, jwt, continuity, broker or audit"))?;
         let kind = if request.emergency { Kind::Emergency } else { Kind::Planned };
         let order = Order { purpose, kind, notice: self.settings.schedule.planned_notice(purpose) };
         // A lock may have been released through another replica a moment ago.

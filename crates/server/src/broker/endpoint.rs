@@ -78,6 +78,9 @@ impl Endpoint {
             let outcome = self.exchange(request, from).await;
             let label = outcome.as_ref().map_or_else(|refused| refused.error, |_| "granted");
             self.context.metrics.exchanges.get_or_create(&[("outcome", label)]).inc();
+            if outcome.is_err() {
+                self.context.trail.refusals.count("broker", label);
+            }
             return outcome
                 .map_or_else(|refused| refuse(&refused), |granted| respond(StatusCode::OK, to_json(&granted)));
         }

@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::BrokerRule;
 use crate::{
-    Context,
+    Context, audit,
     issue::cannot_sign,
     rotation::ring_of,
     state::{Purpose, State},
@@ -167,15 +167,19 @@ impl Context {
                 _ => return Err(refusal.into()),
             },
         };
-        // Without its store the server can record nothing, and the caller should not wait for that.
-        if let (Err(refused), None) = (&outcome, self.log.store_error()) {
+        if let Err(refused) = &outcome {
             let short = |text: &Cow<'_, str>| text.chars().take(MAX_AUDITED_CHARACTERS).collect::<String>();
             let [role, audience, scope, purpose] = asked.target.each_ref().map(|text| text.as_ref().map(short));
             let detail = json!({
-                "reason": refused.error_description, "from": from,
+                "reason": refused.error_description,
                 "role": role, "audience": audience, "scope": scope, "purpose": purpose,
             });
-            let _refused_anyway = self.audit_exchange("broker.refuse", &id, detail.to_string().into()).await;
+            let refusal =
+                audit::Refusal { actor: id.as_str().into(), action: "broker.refuse", subject: id.to_string(), detail };
+            if let Some(refusal) = self.trail.refusals.admit(refusal, self.log.store_error().is_none()) {
+                let detail = refusal.with("from", from).detail.to_string();
+                let _refused_anyway = self.audit_exchange("broker.refuse", &id, detail.into()).await;
+            }
         }
         outcome
     }
@@ -197,6 +201,13 @@ impl Context {
             check_caller(peer, &rule, issuer, state.trust(), now)?;
             (rule, state.signing_key(Purpose::Broker)?.clone())
         };
+        let limit = self.settings.broker_rate;
+        if !self.exchange_rates.take(id, limit, std::time::Instant::now()) {
+            return Err(refused(
+                UNAVAILABLE,
+                format!("{id} has had its {limit} tokens for this minute; see --broker-rate"),
+            ));
+        }
         self.custody.can_sign().map_err(Status::unavailable)?;
         self.await_key(&key).await?;
         let (sub, jti) = (rule.subject(), hex::encode(crate::random::<16>()?));

@@ -4,6 +4,7 @@
 
 mod endpoint;
 mod exchange;
+mod rate;
 mod rule;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use bonafide_core::Bundle;
 use bonafide_runtime::config::Usage;
 use bonafide_tls::clock;
 pub use endpoint::Endpoint;
+pub use rate::Rates;
 pub use rule::{BrokerRule, MAX_TTL};
 use tonic::{Code, Status};
 

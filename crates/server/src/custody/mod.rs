@@ -90,7 +90,7 @@ impl Custody {
         match purpose {
             Purpose::X509 => self.options.x509_key_type.unwrap_or_default(),
             Purpose::Jwt => self.options.jwt_key_type.unwrap_or_default(),
-            Purpose::Continuity => KeyType::P256,
+            Purpose::Continuity | Purpose::Audit => KeyType::P256,
             Purpose::Broker => self.options.broker_key_type.unwrap_or(KeyType::Rsa2048),
         }
     }

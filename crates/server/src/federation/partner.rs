@@ -111,7 +111,7 @@ pub fn accept(write: &mut Write<'_>, state: &State, polled: &EdgeRecord, fetched
         confirmed_at: fetched.confirmed_at,
         version: same_bundle.filter(|_| !revocations_changed).map_or(write.revision, |held| held.version),
     };
-    // The trail is never pruned, so a partner gets only this much of it, and only when its keys change.
+    // The trail may be kept for ever, so a partner gets only this much of it, and only when its keys change.
     if held.is_none_or(|held| !held.bundle.fingerprints().eq(partner.bundle.fingerprints())) {
         let keys: Vec<_> = partner.bundle.fingerprints().take(MAX_AUDITED_KEYS).collect();
         write.audit("federated_bundle.fetch", domain, json!({ "sequence": sequence, "keys": keys }).to_string().into());

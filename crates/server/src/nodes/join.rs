@@ -183,8 +183,13 @@ impl Context {
             write.put(Node { svid, agent_version: agent_version.clone(), ..(*node).clone() });
             Ok(certificate)
         };
-        let certificate =
-            self.write_with_svid(&self.log.urgent(), connection.to_string().into(), applicant, renew).await?;
+        let renewed = self.write_with_svid(&self.log.urgent(), connection.to_string().into(), applicant, renew).await;
+        let certificate = renewed.inspect_err(|status| {
+            let id = self.log.state().nodes.with_key(&fingerprint).cloned();
+            if let Some(id) = id {
+                self.record_refusal(id.as_str(), "node.refuse", "Renew", status, &connection.to_string());
+            }
+        })?;
         self.adopt(connection, &certificate)?;
         Ok(certificate)
     }

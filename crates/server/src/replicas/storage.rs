@@ -68,6 +68,7 @@ pub fn connect(settings: &Settings, notices: Arc<Notices>) -> anyhow::Result<Sto
         Some(address) => Store::connect(address, move |notice| match notice {
             Notice::Log => notices.log.notify_one(),
             Notice::Roll => notices.roll.notify_one(),
+            Notice::Audit => {}
             Notice::Disconnected => notices.disconnected.notify_one(),
         }),
         None => {

@@ -215,6 +215,7 @@ pub fn let_go(write: &mut Write<'_>, state: &State, unix: i64) -> Result<(), Sta
             }
             (_, false) => write.delete::<RevocationRecord>(key),
         }
+        write.audit("revocation.expire", &own.subject, Vec::new());
         any = true;
     }
     if any { write.raise_trust_version(true) } else { Ok(()) }

@@ -98,7 +98,7 @@ fn bundle_for(write: &Write<'_>, state: &State, before: &Ring, after: &KeyRing) 
             };
             replace(&mut bundle.jwt_authorities, &public(&old)?, public(&new)?);
         }
-        Purpose::Continuity | Purpose::Broker => {}
+        Purpose::Continuity | Purpose::Broker | Purpose::Audit => {}
     }
     bundle.check()?;
     Ok(bundle)
@@ -156,7 +156,7 @@ impl Context {
                 }))
             }
             Purpose::X509 | Purpose::Jwt | Purpose::Broker => Ok(Vec::new()),
-            Purpose::Continuity => {
+            Purpose::Continuity | Purpose::Audit => {
                 let claims =
                     succession::Claims { domain: self.settings.domain.clone(), successor: Fingerprint::of(&new.spki) };
                 Ok(self.custody.open_continuity(old).await?.sign_as(succession::TYPE, &claims)?.into())
@@ -222,7 +222,7 @@ impl Context {
                 write.put(key);
                 keys.predecessors.retain(|key| key.replaced_at.is_some());
                 keys.predecessors.push(predecessor);
-                let kept = if order.purpose == Purpose::Continuity { MAX_HANDOVERS } else { KEPT_PREDECESSORS };
+                let kept = if order.purpose.hands_over() { MAX_HANDOVERS } else { KEPT_PREDECESSORS };
                 keys.predecessors.drain(..keys.predecessors.len().saturating_sub(kept));
             }
             // Whoever applies this commit has the new key and uses it, so an emergency need not wait for anybody.

@@ -34,8 +34,8 @@ impl Context {
         let revision = rotation.step_began.revision;
         let replicas =
             |names: &[String], what| some_of("replica", names).map(|who| Wait::Hold(format!("{who} {what}")));
-        // No node has a use for the broker's key.
-        let concerns_nodes = keys.purpose != Purpose::Broker;
+        // No node has a use for the broker's key or the audit key.
+        let concerns_nodes = !matches!(keys.purpose, Purpose::Broker | Purpose::Audit);
         let nodes = |names: &[_], what| {
             some_of("node", names).filter(|_| concerns_nodes).map(|who| Wait::Node(format!("{who} {what}")))
         };
@@ -57,7 +57,7 @@ impl Context {
                 vec![
                     replicas(&behind.replicas, "to report on its nodes"),
                     nodes(&behind.nodes, what),
-                    self.reconnecting(),
+                    self.reconnecting().filter(|_| keys.purpose != Purpose::Audit),
                 ]
             }
             Step::Retire if rotation.withdrawn => Vec::new(),
@@ -98,7 +98,7 @@ impl Context {
     /// Nobody could fetch the key while the server was down.
     fn notice_after_start(&self, keys: &KeyRing, rotation: &Rotation) -> Option<Wait> {
         let until = self.started_at() + self.settings.schedule.least_notice;
-        (keys.purpose != Purpose::Continuity && until > rotation.notice_until)
+        (!keys.purpose.hands_over() && until > rotation.notice_until)
             .then(|| Wait::Until(until, "verifiers to reach this server since its start".into()))
     }
 
@@ -128,7 +128,7 @@ impl Context {
                 let longest = self.log.state().meta.as_ref()?.longest_ttl.min(crate::broker::MAX_TTL.into());
                 Some(Wait::Until(rotation.step_began.unix + longest, "the old key's last token to expire".into()))
             }
-            Purpose::Continuity => None,
+            Purpose::Continuity | Purpose::Audit => None,
         }
     }
 

@@ -10,7 +10,7 @@ use tonic::Status;
 
 use crate::state::{Purpose, SealedKey, State};
 
-pub const PURPOSES: [Purpose; 4] = [Purpose::X509, Purpose::Jwt, Purpose::Continuity, Purpose::Broker];
+pub const PURPOSES: [Purpose; 5] = [Purpose::X509, Purpose::Jwt, Purpose::Continuity, Purpose::Broker, Purpose::Audit];
 const LONGEST_SPREAD: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

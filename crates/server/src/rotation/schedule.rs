@@ -17,6 +17,7 @@ use crate::{
 
 const DAY: Duration = Duration::from_hours(24);
 const LONGEST: Duration = Duration::from_hours(50 * 365 * 24);
+const AUDIT_KEY_LIFETIME: Duration = Duration::from_hours(365 * 24);
 const HINTS_OF_NOTICE: u32 = 3;
 
 /// The table `[rotation]` of the server's file.
@@ -104,7 +105,7 @@ impl Schedule {
             Purpose::X509 => self.least_notice + 1,
             Purpose::Jwt => self.planned_jwt_notice + 1,
             Purpose::Broker => self.planned_broker_notice + 1,
-            Purpose::Continuity => 0,
+            Purpose::Continuity | Purpose::Audit => 0,
         }
     }
 
@@ -118,6 +119,7 @@ impl Schedule {
         let (since, last) = (ring.signing_since().unix, self.last_good_moment(key));
         match key.purpose {
             Purpose::Continuity => since + self.continuity_every,
+            Purpose::Audit => since + seconds(AUDIT_KEY_LIFETIME),
             _ => (since + self.every - self.publish_ahead)
                 .min(last - self.publish_ahead.min((last - key.created_at) / 2)),
         }
@@ -127,7 +129,7 @@ impl Schedule {
     pub fn scheduled_notice(&self, ring: &Ring, key: &SealedKey, unix: i64) -> i64 {
         let wanted = self.publish_ahead + (self.next_rotation(ring, key) - unix).max(0);
         match key.purpose {
-            Purpose::Continuity => 0,
+            Purpose::Continuity | Purpose::Audit => 0,
             _ => wanted.min(self.last_good_moment(key).saturating_sub(unix)).max(self.least_notice + 1),
         }
     }

@@ -40,15 +40,23 @@ pub enum Purpose {
     Continuity,
     /// Only once the broker has had a rule.
     Broker,
+    /// Signs the audit trail's checkpoints.
+    Audit,
 }
 
 impl Purpose {
+    /// Such a key is pinned, and signs the name of its successor. So that needs no notice.
+    pub fn hands_over(self) -> bool {
+        matches!(self, Self::Continuity | Self::Audit)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::X509 => "x509",
             Self::Jwt => "jwt",
             Self::Continuity => "continuity",
             Self::Broker => "broker",
+            Self::Audit => "audit",
         }
     }
 }

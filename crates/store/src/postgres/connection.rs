@@ -79,6 +79,7 @@ impl Connection {
                 match message {
                     AsyncMessage::Notification(news) if news.payload() == own_name => {}
                     AsyncMessage::Notification(news) if news.channel() == "bonafide_roll" => notify(Notice::Roll),
+                    AsyncMessage::Notification(news) if news.channel() == "bonafide_audit" => notify(Notice::Audit),
                     AsyncMessage::Notification(_) => notify(Notice::Log),
                     _ => {}
                 }

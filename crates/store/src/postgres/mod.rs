@@ -108,6 +108,7 @@ impl Postgres {
                 let connection = Connection::open(&self.address, self.name.clone(), self.notify.clone()).await?;
                 self.connections += 1;
                 connection.client.batch_execute(SETTINGS).await?;
+                (self.notify)(Notice::Audit);
                 Ok(Session { statements: Statements::prepare(&connection.client).await?, connection })
             })?,
         };
@@ -158,9 +159,9 @@ impl Session {
         Ok(())
     }
 
-    async fn audit(&self, rows: &[AuditRow]) -> std::result::Result<(), Error> {
+    async fn audit(&self, rows: &[AuditRow], own_name: &str) -> std::result::Result<(), Error> {
         if !rows.is_empty() {
-            let columns: [&(dyn ToSql + Sync); 8] = [
+            let columns: [&(dyn ToSql + Sync); 9] = [
                 &column(rows, |row| row.sequence.cast_signed()),
                 &column(rows, |row| row.revision.cast_signed()),
                 &column(rows, |row| row.unix_millis),
@@ -169,6 +170,7 @@ impl Session {
                 &column(rows, |row| row.subject.as_bytes()),
                 &column(rows, |row| &row.detail),
                 &column(rows, |row| &row.hash),
+                &own_name,
             ];
             self.client().execute(&self.statements.audit, &columns).await?;
         }
@@ -232,7 +234,7 @@ impl Backend for Postgres {
         let (changes, name) = (batch.changes.len().try_into().unwrap_or(u32::MAX), self.name.clone());
         self.run(PATIENCE + PATIENCE_PER_CHANGE * changes, async |session| {
             let end = async { if commits { session.client().batch_execute("COMMIT").await } else { Ok(()) } };
-            let (changes, audit) = (session.append(&batch, &name), session.audit(batch.audit));
+            let (changes, audit) = (session.append(&batch, &name), session.audit(batch.audit, &name));
             Ok(try_join4(changes, audit, session.record(batch.issued), end).await?)
         })?;
         self.is_locked = !commits;
@@ -277,6 +279,13 @@ impl Backend for Postgres {
         self.run(PATIENCE, async |session| {
             let removed: i64 = session.client().query_one(&session.statements.prune, &parameters).await?.try_get(0)?;
             Ok(removed.cast_unsigned())
+        })
+    }
+
+    fn prune_audit(&mut self, through: u64) -> Result<u64> {
+        let parameters: [&(dyn ToSql + Sync); 2] = [&through.cast_signed(), &i64::from(PRUNE_STEP)];
+        self.run(PATIENCE, async |session| {
+            Ok(session.client().execute(&session.statements.prune_audit, &parameters).await?)
         })
     }
 

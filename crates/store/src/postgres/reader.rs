@@ -23,6 +23,7 @@ const RECORDS: &str = "SELECT kind, key, value FROM bonafide_records WHERE kind 
 const LEDGER: &str = "SELECT serial, id, node, key_version, issued_at, expires_at FROM bonafide_ledger
                       WHERE expires_at > $1 AND ($2::text[] IS NULL OR id = ANY ($2) OR node = ANY ($3))";
 const AUDIT: &str = "SELECT * FROM bonafide_audit WHERE sequence > $1 ORDER BY sequence";
+const AUDIT_BEFORE: &str = "SELECT * FROM bonafide_audit WHERE sequence > 0 AND sequence < $1 ORDER BY sequence DESC";
 
 /// Hands over rows as they arrive, so that neither memory nor the wait grows with their number.
 fn stream(
@@ -71,6 +72,18 @@ fn audit_row(row: &Row) -> Result<AuditRow> {
     })
 }
 
+/// Most callers stop early, so the database must not sort the whole trail before it sends the first row.
+fn audit_rows(
+    address: &Address,
+    sql: &str,
+    from: u64,
+    each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>,
+) -> Result<()> {
+    let (Connection { client, .. }, from) = (&connect(address)?, from.try_into().unwrap_or(i64::MAX));
+    wait(PATIENCE, async { Ok(client.batch_execute("SET enable_sort = off").await?) })?;
+    stream(client, sql, &[&from], |row| audit_row(row).map(&mut *each))
+}
+
 pub fn audit_head(row: Option<Row>) -> Result<AuditHead> {
     let Some(row) = row else { return Ok(AuditHead::default()) };
     Ok(AuditHead { sequence: row.try_get::<_, i64>(0)?.cast_unsigned(), hash: row.try_get(1)? })
@@ -110,8 +123,11 @@ impl Reader for Address {
     }
 
     fn audit(&self, after: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
-        let after = after.try_into().unwrap_or(i64::MAX);
-        stream(&connect(self)?.client, AUDIT, &[&after], |row| audit_row(row).map(&mut *each))
+        audit_rows(self, AUDIT, after, each)
+    }
+
+    fn audit_before(&self, before: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
+        audit_rows(self, AUDIT_BEFORE, before, each)
     }
 
     fn audit_head(&self) -> Result<AuditHead> {

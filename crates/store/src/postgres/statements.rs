@@ -15,6 +15,7 @@ pub const SETTINGS: &str = "
     SET enable_bitmapscan = off;
     SET enable_hashjoin = off;
     SET enable_mergejoin = off;
+    LISTEN bonafide_audit;
     LISTEN bonafide_log;
     LISTEN bonafide_roll";
 
@@ -66,7 +67,11 @@ statements! {
         INSERT INTO bonafide_audit
         SELECT * FROM unnest(
             $1::bigint[], $2::bigint[], $3::bigint[], $4::bytea[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[]
-        )",
+        ) WHERE (SELECT count(*) FROM pg_notify('bonafide_audit', $9)) = 1",
+    prune_audit: "
+        DELETE FROM bonafide_audit WHERE sequence = ANY (ARRAY(
+            SELECT sequence FROM bonafide_audit WHERE sequence <= $1 ORDER BY sequence LIMIT $2
+        ))",
     record: "
         INSERT INTO bonafide_ledger
         SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bytea[], $6::text[])",

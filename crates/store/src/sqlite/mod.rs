@@ -226,6 +226,13 @@ impl Backend for Sqlite {
         })
     }
 
+    fn prune_audit(&mut self, through: u64) -> Result<u64> {
+        let sql = "DELETE FROM audit WHERE sequence IN (
+                       SELECT sequence FROM audit WHERE sequence <= ? ORDER BY sequence LIMIT ?
+                   )";
+        self.within(WRITE, |store| store.execute(sql, params![through.cast_signed(), PRUNE_STEP]))
+    }
+
     fn scrub(&mut self) -> Result<bool> {
         // Writes must not wait for a backup to end.
         self.connection.busy_timeout(Duration::ZERO)?;

@@ -84,7 +84,12 @@ impl Conversation {
                 Evidence::Attested(context.attestors.named(name)?.verify(attempt).await?)
             }
         };
-        let (node, certificate) = context.join(&connection, evidence, Applicant { key, own_agent }).await?;
+        let proven = if let Evidence::Attested(attested) = &evidence { Some(attested.id.clone()) } else { None };
+        let joined = context.join(&connection, evidence, Applicant { key, own_agent }).await;
+        if let (Some(id), Err(status)) = (proven, &joined) {
+            context.record_refusal(id.as_str(), "node.refuse", "AttestAgent", status, &connection.to_string());
+        }
+        let (node, certificate) = joined?;
         let svid = Some(x509_svid(&node.id, certificate, ""));
         let result = attest_agent_response::Result { svid, reattestable: node.reattestable };
         Ok(AttestAgentResponse { step: Some(Step::Result(result)) })
@@ -97,12 +102,13 @@ pub fn exchange(
     own_agent: Option<String>,
     requests: Streaming<AttestAgentRequest>,
 ) -> impl Stream<Item = Result<AttestAgentResponse, Status>> {
-    let (from, metrics) = (connection.to_string(), context.metrics.clone());
+    let (from, for_failures) = (connection.to_string(), context.clone());
     let (challenges, mut to_send) = mpsc::unbounded_channel();
     let outcome = stream::once(Conversation { requests, challenges }.attest(context, connection, own_agent));
     stream::select(stream::poll_fn(move |task| to_send.poll_recv(task)), outcome).inspect_err(move |status: &Status| {
         // Strangers can cause these at will, so they are counted, and logged only on request.
-        metrics.failed_attestations.inc();
+        for_failures.metrics.failed_attestations.inc();
+        for_failures.trail.refusals.count_status("AttestAgent", status);
         tracing::debug!(from, reason = status.message(), "a node failed to attest");
     })
 }

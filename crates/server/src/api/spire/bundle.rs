@@ -19,7 +19,7 @@ use tonic::{Request, Status};
 use super::{count, page, start_after};
 use crate::{
     access::Caller,
-    api::{Api, Reply, check_batch, reply},
+    api::{Api, Reply, batch::reply_batch, check_batch, reply},
     entries,
     federation::{self, EdgeRecord},
     log::Write,
@@ -143,7 +143,7 @@ impl Api {
             };
             Ok(bundles.into_iter().map(result).collect())
         });
-        reply(pb::BatchFederatedBundleResponse { results: write.await? })
+        reply_batch(pb::BatchFederatedBundleResponse { results: write.await? })
     }
 }
 
@@ -239,6 +239,6 @@ impl bundle_server::Bundle for Api {
             };
             Ok(request.trust_domains.into_iter().map(result).collect())
         });
-        reply(pb::BatchDeleteFederatedBundleResponse { results: write.await? })
+        reply_batch(pb::BatchDeleteFederatedBundleResponse { results: write.await? })
     }
 }

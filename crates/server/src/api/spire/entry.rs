@@ -22,7 +22,7 @@ use tonic::{Code, Request, Status, Streaming};
 use super::{count, page, relation, selector_match, start_after, sync};
 use crate::{
     access::Caller,
-    api::{Api, Replies, Reply, check_batch, entry_bytes, reply},
+    api::{Api, Replies, Reply, batch::reply_batch, check_batch, entry_bytes, reply},
     entries::{self, Creation, Filter, SetMatch},
 };
 
@@ -111,7 +111,7 @@ impl entry_server::Entry for Api {
             },
             Err(status) => result(Err(status), mask),
         };
-        reply(pb::BatchCreateEntryResponse { results: write.await?.into_iter().map(describe).collect() })
+        reply_batch(pb::BatchCreateEntryResponse { results: write.await?.into_iter().map(describe).collect() })
     }
 
     async fn batch_update_entry(
@@ -131,7 +131,7 @@ impl entry_server::Entry for Api {
             Ok(messages.into_iter().map(update).collect::<Vec<_>>())
         });
         let results = write.await?.into_iter().map(|outcome| result(outcome, output_mask.as_ref())).collect();
-        reply(pb::BatchUpdateEntryResponse { results })
+        reply_batch(pb::BatchUpdateEntryResponse { results })
     }
 
     async fn batch_delete_entry(
@@ -147,7 +147,7 @@ impl entry_server::Entry for Api {
             };
             Ok(ids.into_iter().map(delete).collect())
         });
-        reply(pb::BatchDeleteEntryResponse { results: write.await? })
+        reply_batch(pb::BatchDeleteEntryResponse { results: write.await? })
     }
 
     async fn get_authorized_entries(

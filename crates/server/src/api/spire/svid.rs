@@ -13,7 +13,7 @@ use tonic::{Request, Status};
 use super::x509_svid;
 use crate::{
     access::Caller,
-    api::{Api, Reply, reply},
+    api::{Api, Reply, batch::reply_batch, reply},
     issue::{IssuedJwt, IssuedX509, Permit, X509Order, verify_request},
 };
 
@@ -76,7 +76,7 @@ impl Svid for Api {
             svid: issued.ok().map(x509_message),
         };
         let issued = self.issue_x509_batch(Caller::of(&request)?.node()?, orders).await?;
-        reply(pb::BatchNewX509svidResponse { results: issued.into_iter().map(result).collect() })
+        reply_batch(pb::BatchNewX509svidResponse { results: issued.into_iter().map(result).collect() })
     }
 
     async fn new_jwtsvid(&self, request: Request<pb::NewJwtsvidRequest>) -> Reply<pb::NewJwtsvidResponse> {

@@ -21,7 +21,7 @@ use tonic::{Request, Status};
 use super::{bundle::foreign_domain, page, start_after};
 use crate::{
     access::Caller,
-    api::{Api, Reply, check_batch, reply},
+    api::{Api, Reply, batch::reply_batch, check_batch, reply},
     federation::{self, EdgeRecord, Profile, Source},
     log::Write,
     state::{Partner, State},
@@ -119,7 +119,7 @@ impl Api {
             };
             Ok(given.into_iter().map(result).collect())
         });
-        reply(pb::BatchResponse { results: write.await? })
+        reply_batch(pb::BatchResponse { results: write.await? })
     }
 }
 
@@ -186,7 +186,7 @@ impl trust_domain_server::TrustDomain for Api {
             };
             Ok(names.into_iter().map(result).collect())
         });
-        reply(pb::BatchDeleteResponse { results: write.await? })
+        reply_batch(pb::BatchDeleteResponse { results: write.await? })
     }
 
     async fn refresh_bundle(&self, request: Request<pb::RefreshBundleRequest>) -> Reply<()> {

@@ -1,0 +1,101 @@
+//! Reading the trail a page at a time, so that a slow reader holds neither memory nor a snapshot.
+
+use std::ops::ControlFlow;
+
+use bonafide_proto::v1;
+use bonafide_store::{AuditRow, LedgerReader};
+use tonic::Status;
+
+use super::detail;
+use crate::Context;
+
+/// One read looks at no more records than this, whatever it finds.
+const MAX_SEARCHED: usize = 100_000;
+const MAX_PAGE_RECORDS: usize = 10_000;
+const DEFAULT_PAGE_RECORDS: usize = 100;
+const MAX_PAGE_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Filter(pub v1::AuditFilter);
+
+/// Whether `text` is `wanted`, or continues it after `separator`.
+fn is_within(text: &str, wanted: &str, separator: char) -> bool {
+    let ends_there = |rest: &str| rest.is_empty() || rest.starts_with(separator) || wanted.ends_with(separator);
+    wanted.is_empty() || text.strip_prefix(wanted).is_some_and(ends_there)
+}
+
+impl Filter {
+    fn selects(&self, row: &AuditRow) -> bool {
+        let v1::AuditFilter { actor, action, subject, since_unix_millis, until_unix_millis, contains } = &self.0;
+        (*since_unix_millis == 0 || row.unix_millis >= *since_unix_millis)
+            && (*until_unix_millis == 0 || row.unix_millis <= *until_unix_millis)
+            && is_within(&row.actor, actor, '/')
+            && is_within(&row.action, action, '.')
+            && is_within(&row.subject, subject, '/')
+            && [&row.actor, &row.action, &row.subject].iter().any(|text| text.contains(contains.as_str()))
+    }
+}
+
+struct Page {
+    filter: Filter,
+    size: usize,
+    is_raw: bool,
+    records: Vec<v1::AuditRecord>,
+    bytes: usize,
+    searched: usize,
+    /// The last record that was looked at.
+    reached: Option<u64>,
+}
+
+impl Page {
+    fn new(filter: Filter, size: usize, is_raw: bool) -> Self {
+        Self { filter, size, is_raw, records: Vec::new(), bytes: 0, searched: 0, reached: None }
+    }
+
+    fn is_full(&self) -> bool {
+        self.records.len() >= self.size || self.bytes >= MAX_PAGE_BYTES || self.searched >= MAX_SEARCHED
+    }
+
+    fn offer(&mut self, row: AuditRow) -> ControlFlow<()> {
+        (self.searched, self.reached) = (self.searched + 1, Some(row.sequence));
+        if self.filter.selects(&row) {
+            let detail_text = if self.is_raw { String::new() } else { detail::text(&row.action, &row.detail) };
+            let AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash } = row;
+            let record =
+                v1::AuditRecord { sequence, revision, unix_millis, actor, action, subject, detail, hash, detail_text };
+            self.bytes += prost::Message::encoded_len(&record);
+            self.records.push(record);
+        }
+        if self.is_full() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+impl Context {
+    pub async fn audit_page(&self, request: v1::ListAuditRequest) -> Result<v1::AuditPage, Status> {
+        let size = Some(request.page_size as usize).filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_RECORDS);
+        let mut page = Page::new(Filter(request.filter.unwrap_or_default()), size.min(MAX_PAGE_RECORDS), false);
+        let before = request.before;
+        let read = move |reader: &LedgerReader| {
+            let newest = reader.audit_head()?.sequence;
+            reader.audit_before(if before == 0 { newest.saturating_add(1) } else { before }, |row| page.offer(row))?;
+            let next_before = page.reached.filter(|reached| page.is_full() && *reached > 1).unwrap_or(0);
+            Ok(v1::AuditPage { records: page.records, next_before, newest })
+        };
+        self.read_beside_writer(read).await
+    }
+
+    /// The next records after `after`, which it moves on. True if there may be more already.
+    pub async fn audit_after(
+        &self,
+        after: &mut u64,
+        filter: Filter,
+        is_raw: bool,
+    ) -> Result<(Vec<v1::AuditRecord>, bool), Status> {
+        let (start, mut page) = (*after, Page::new(filter, MAX_PAGE_RECORDS, is_raw));
+        let read = move |reader: &LedgerReader| reader.audit(start, |row| page.offer(row)).map(|()| page);
+        let page = self.read_beside_writer(read).await?;
+        let has_more = page.is_full();
+        *after = page.reached.unwrap_or(start);
+        Ok((page.records, has_more))
+    }
+}
