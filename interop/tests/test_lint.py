@@ -20,6 +20,12 @@ def test_python() -> None:
     check(tools / "mypy", "--cache-dir", tools.parent / "mypy-cache", ".")
 
 
+def test_console_page() -> None:
+    tools, page = peer("web-tools"), CHECKOUT / "src/commands/console/page"
+    check(tools / "tsc", "--project", ".", cwd=page)
+    check(tools / "biome", "ci", "--error-on-warnings", "--colors=off", ".", cwd=page)
+
+
 def test_go() -> None:
     assert check("gofmt", "-d", ".", cwd=INTEROP / "clients/go") == ""
     check("go", "vet", "./...", cwd=INTEROP / "clients/go")

@@ -6,6 +6,7 @@ mod apply;
 mod broker;
 mod commands;
 mod conformance;
+mod console;
 mod doors;
 mod durability;
 mod exec;
