@@ -12,8 +12,7 @@ use bonafide_core::{
     migration::Migration,
     policy::{AudiencePolicy, PolicyTexts},
 };
-use bonafide_policy::{Allowed, Counts, Decision, DecisionLog, Denial, Policies, Tracker};
-use bonafide_runtime::log_file::{self, LogFile, NextFile};
+use bonafide_policy::{Allowed, Counts, Decision, DecisionLog, Denial, NextSink, Policies, Sink, Tracker};
 use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 use tonic::Status;
@@ -68,7 +67,7 @@ impl NodePolicies {
 pub struct Decisions {
     /// `None` for standard output.
     path: Option<PathBuf>,
-    file: NextFile,
+    sink: NextSink,
     log: Mutex<Option<DecisionLog>>,
     /// However many calls wait, one thread prepares for them.
     preparing: Arc<tokio::sync::Mutex<()>>,
@@ -83,7 +82,8 @@ impl Decisions {
     }
 
     fn open(&self) -> anyhow::Result<()> {
-        log_file::open(self.path.as_deref().unwrap_or(Path::new("-"))).map(|file| self.file.set(file))
+        self.sink.set(Sink::open(self.path.as_deref().unwrap_or(Path::new("-")))?);
+        Ok(())
     }
 
     pub fn has_started(&self) -> bool {
@@ -92,7 +92,7 @@ impl Decisions {
 
     fn start(&self) -> io::Result<()> {
         if !self.has_started() {
-            let log = DecisionLog::new(LogFile::new(self.file.clone()))?;
+            let log = DecisionLog::following(self.sink.clone())?;
             *self.log.lock() = Some(log);
         }
         Ok(())

@@ -52,8 +52,9 @@ pub struct Options {
     /// A socket of Docker or Podman, for docker selectors. Repeatable [default: their usual ones]
     #[arg(long, value_name = "PATH")]
     pub docker_socket: Option<Vec<PathBuf>>,
-    /// Append a JSON line for each authorization decision to this file [default: standard output]
-    #[arg(long, value_name = "FILE")]
+    /// Append a JSON line for each authorization decision to this file, or send it as OTLP to this http(s) URL
+    /// [default: standard output]
+    #[arg(long, value_name = "FILE-OR-URL")]
     pub decision_log: Option<PathBuf>,
     #[command(flatten)]
     #[serde(default)]

@@ -33,7 +33,7 @@ pub struct Config {
     pub(crate) threads: usize,
     /// Open connections over all inbound listeners, and as many again over the outbound ones [default: 20000]
     pub(crate) max_connections: usize,
-    /// A file to append to, or `-` for standard output [default: `-`]
+    /// A file to append to, `-` for standard output, or the http(s) URL of a collector that takes OTLP [default: `-`]
     pub(crate) decision_log: PathBuf,
     /// Declares that only trusted programs can reach the outbound listeners, as in a pod
     pub(crate) private_network: bool,

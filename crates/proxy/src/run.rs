@@ -7,14 +7,8 @@ use std::{
 };
 
 use bonafide_core::Freshness;
-use bonafide_policy::DecisionLog;
-use bonafide_runtime::{
-    Shutdown,
-    config::ObserveOptions,
-    listen,
-    log_file::{self, LogFile, NextFile},
-    observe::Observer,
-};
+use bonafide_policy::{DecisionLog, NextSink, Sink};
+use bonafide_runtime::{Shutdown, config::ObserveOptions, listen, observe::Observer};
 use bonafide_tls::clock;
 use bonafide_workload::{Canaries, Client, Error, LiveTrust, X509Source, receiver::Gate, retry};
 use tokio::{
@@ -45,9 +39,9 @@ pub async fn run(mut file: ConfigFile, config: Config, observer: Observer, shutd
     let mut hangups = signal(SignalKind::hangup())?;
     listen::raise_descriptor_limit();
     crate::linux::keep_freed_memory();
-    let next_log = NextFile::default();
-    next_log.set(log_file::open(&config.decision_log)?);
-    let log = DecisionLog::new(LogFile::new(next_log.clone()))?;
+    let next_log = NextSink::default();
+    next_log.set(Sink::open(&config.decision_log)?);
+    let log = DecisionLog::following(next_log.clone())?;
     let client = Client::new(config.agent()?);
     let (identity, trust, canaries, gate) = tokio::select! {
         connected = connect(&client, &config, Arc::new(log)) => connected?,
@@ -151,17 +145,17 @@ fn readiness(common: &Common) -> Result<(), String> {
     Ok(())
 }
 
-async fn reload(path: &Path, proxy: &mut Proxy, next_log: &NextFile) -> anyhow::Result<()> {
+async fn reload(path: &Path, proxy: &mut Proxy, next_log: &NextSink) -> anyhow::Result<()> {
     let (path, present_log, rotated) = (path.to_owned(), proxy.config.decision_log.clone(), next_log.clone());
     // This thread also serves calls, which must not wait for a disk.
     let read = tokio::task::spawn_blocking(move || {
         // The log is rotated even if the configuration is bad.
-        let reopened = log_file::open(&present_log).map(|file| rotated.set(file));
+        let reopened = Sink::open(&present_log).map(|file| rotated.set(file));
         let config = Config::load(&path)?;
         let moved = if config.decision_log == present_log {
             reopened.map(|()| None)
         } else {
-            log_file::open(&config.decision_log).map(Some)
+            Sink::open(&config.decision_log).map(Some)
         };
         anyhow::Ok((config, moved?))
     });

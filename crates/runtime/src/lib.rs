@@ -7,7 +7,6 @@ pub mod files;
 pub mod grpc;
 pub mod held;
 pub mod listen;
-pub mod log_file;
 pub mod logs;
 pub mod observe;
 mod shutdown;

@@ -1,8 +1,12 @@
 //! The decision log: one JSON line for each call, written by a thread of its own so that no call waits for a disk.
 
+mod otlp;
+mod sink;
+
 use std::{
     collections::BTreeMap,
     io::{self, Write},
+    path::Path,
     sync::Arc,
     thread::JoinHandle,
     time::{Duration, UNIX_EPOCH},
@@ -10,6 +14,8 @@ use std::{
 
 use bonafide_core::Now;
 use parking_lot::{Condvar, Mutex};
+use sink::Lost;
+pub use sink::{NextSink, Sink};
 
 use crate::{Allowed, Decision, Denial, Risk};
 
@@ -26,7 +32,7 @@ pub struct Counts {
     pub allowed: u64,
     /// By [`Denial::label`].
     pub denied: BTreeMap<&'static str, u64>,
-    /// Records of denials and low-risk calls for which there was no room.
+    /// Records of denials and low-risk calls for which there was no room, and any that a collector refused for good.
     pub dropped: u64,
 }
 
@@ -56,20 +62,27 @@ pub struct DecisionLog {
 
 impl DecisionLog {
     pub fn new(sink: impl Write + Send + 'static) -> io::Result<Self> {
+        Self::to(Sink(Box::new(sink)))
+    }
+
+    /// To a file, to `-` for standard output, or to a collector's URL: see [`Sink::open`].
+    pub fn open(destination: impl AsRef<Path>) -> io::Result<Self> {
+        Self::to(Sink::open(destination.as_ref())?)
+    }
+
+    fn to(sink: Sink) -> io::Result<Self> {
+        let next = NextSink::default();
+        next.set(sink);
+        Self::following(next)
+    }
+
+    /// Writes to the latest sink that `next` was given.
+    pub fn following(next: NextSink) -> io::Result<Self> {
         let shared = Arc::new(Shared::default());
         let for_writer = shared.clone();
         let writer =
-            std::thread::Builder::new().name("decision-log".into()).spawn(move || write_forever(&for_writer, sink))?;
+            std::thread::Builder::new().name("decision-log".into()).spawn(move || write_forever(&for_writer, &next))?;
         Ok(Self { shared, writer: Some(writer) })
-    }
-
-    /// Appends to a file that only its owner can read. `-` is standard output.
-    pub fn open(path: &std::path::Path) -> io::Result<Self> {
-        use std::os::unix::fs::OpenOptionsExt;
-        if path.as_os_str() == "-" {
-            return Self::new(io::stdout());
-        }
-        Self::new(std::fs::File::options().create(true).append(true).mode(0o600).open(path)?)
     }
 
     /// Records the decision for one call, and says whether that call goes ahead.
@@ -124,8 +137,8 @@ impl Queue {
     }
 }
 
-fn write_forever(shared: &Shared, mut sink: impl Write) {
-    let mut batch = Vec::new();
+fn write_forever(shared: &Shared, next: &NextSink) {
+    let (mut batch, mut sink) = (Vec::new(), None);
     loop {
         let mut queue = shared.queue.lock();
         shared.wake.wait_while(&mut queue, |queue| {
@@ -140,11 +153,25 @@ fn write_forever(shared: &Shared, mut sink: impl Write) {
             batch.append(&mut queue.lines);
         }
         queue.in_flight = batch.len();
-        let is_last = queue.closed;
+        let (is_last, was_failing) = (queue.closed, queue.failing);
         drop(queue);
 
-        let written = write_some(&mut sink, &mut batch);
+        sink = next.take().or(sink);
+        let written = match &mut sink {
+            Some(Sink(sink)) => write_some(sink, &mut batch),
+            None => Err(io::ErrorKind::NotFound.into()),
+        };
+        match &written {
+            Ok(()) if was_failing => tracing::info!("the decision log can be written again"),
+            Err(error) if !was_failing => {
+                tracing::error!(%error, "can't write the decision log, so high-risk calls are denied")
+            }
+            _ => {}
+        }
+        let lost = written.as_ref().err().and_then(|error| error.get_ref()?.downcast_ref::<Lost>());
+        batch.drain(..lost.map_or(0, |lost| lost.bytes));
         let mut queue = shared.queue.lock();
+        queue.counts.dropped += lost.map_or(0, |lost| lost.records);
         (queue.in_flight, queue.failing) = (batch.len(), written.is_err());
         if is_last {
             queue.closed = false;
