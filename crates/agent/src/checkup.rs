@@ -20,6 +20,8 @@ pub async fn examine(options: Options, checkup: &mut Checkup) -> Option<PathBuf>
     checkup.directory("data directory", &data_dir);
     let is_running = checkup.socket(&socket, mode, group).await;
     checkup.metrics_address(options.observe.metrics_listen, is_running).await;
-    Node::examine(checkup, &data_dir, proof, options.servers.as_deref()).await;
+    if checkup.may_look_into(&data_dir) {
+        Node::examine(checkup, &data_dir, proof, options.servers.as_deref()).await;
+    }
     is_running.then_some(socket)
 }

@@ -32,6 +32,9 @@ pub async fn examine(options: Options, checkup: &mut Checkup) {
         }
     };
     checkup.metrics_address(metrics, is_running).await;
+    if !checkup.may_look_into(&settings.data_dir) {
+        return;
+    }
 
     checkup.private_file("keys", &settings.kek_file.clone().unwrap_or_else(|| settings.data_dir.join("kek")));
     if settings.data_dir.join(keyring::FILE).exists() {

@@ -96,6 +96,16 @@ impl Checkup {
         true
     }
 
+    /// False if this user can't see what is in a directory, where every file would then seem to be missing.
+    pub fn may_look_into(&mut self, path: &Path) -> bool {
+        let is_closed = fs::read_dir(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
+        if is_closed {
+            let message = format!("this user can't read {}, so the checks end here", path.display());
+            self.fail("data directory", message, "Run `doctor` as the daemon's user, or as root.");
+        }
+        !is_closed
+    }
+
     /// A file that holds a secret, if it exists. Its group may be the daemon's own.
     pub fn private_file(&mut self, check: &'static str, path: &Path) {
         if fs::metadata(path).is_ok_and(|found| found.mode() & 0o006 != 0) {

@@ -29,6 +29,9 @@ pub async fn examine(options: Options, checkup: &mut Checkup) -> Option<PathBuf>
     }
     let socket = settings.data_dir.join(ADMIN_SOCKET);
     let is_running = checkup.socket(&socket, 0o600, None).await;
+    if !checkup.may_look_into(&settings.data_dir) {
+        return None;
+    }
     if !is_running {
         [settings.listen].into_iter().chain(settings.federation_listen).for_each(|address| checkup.port(address));
     }

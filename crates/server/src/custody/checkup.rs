@@ -13,7 +13,7 @@ use crate::{
 
 const CHECK: &str = "key manager";
 const ADVICE: &str = "Bring back the key-encryption key, or the key manager and this server's access to it. \
-                      docs/runbooks.md covers a key that is lost.";
+                      If the file is lost and a server still runs, use `bonafide kek rescue` before it stops.";
 
 /// `state` is `None` if the store can't be read.
 pub async fn examine(settings: &Settings, state: Option<&State>, checkup: &mut Checkup) {
