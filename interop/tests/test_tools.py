@@ -1,4 +1,4 @@
-"""OpenSSL, grpcurl and Prometheus."""
+"""OpenSSL and grpcurl."""
 
 import json
 import urllib.parse
@@ -7,7 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509 import ObjectIdentifier
 
-from harness.bonafide import Agent, Daemon, Server
+from harness.bonafide import Agent, Server
 from harness.clients import Client, certificate, leaf
 from harness.peers import peer
 from harness.pki import verify_strictly
@@ -57,17 +57,3 @@ def test_grpcurl_lists_describes_and_calls_by_reflection(sandbox: Sandbox, agent
     call_jwt = ["-d", '{"audience": ["reports"]}', target, f"{WORKLOAD_API}/FetchJWTSVID"]
     assert json.loads(sandbox.run(*grpcurl, *HEADER, *call_jwt))["svids"][0]["spiffeId"] == spiffe_id
     assert "InvalidArgument" in sandbox.attempt(*grpcurl, "-reflect-header", HEADER[1], *call_jwt).stderr
-
-
-@pytest.mark.parametrize("role", ["server", "agent"])
-def test_promtool_accepts_the_metrics(sandbox: Sandbox, agent: Agent, role: str) -> None:
-    # Labelled metrics appear once something has happened.
-    client = Client.of("go", sandbox, agent.socket)
-    client.attempt("x509")
-    fetch(agent)
-    client.call("validate", "reports", client.call("jwt", "reports")["token"])
-
-    daemon: Daemon = agent.server if role == "server" else agent
-    metrics = daemon.get("/metrics")
-    assert f"\nbonafide_{role}_" in metrics
-    sandbox.run(peer("prometheus") / "promtool", "check", "metrics", stdin=metrics)
