@@ -19,8 +19,10 @@ pub mod maintenance;
 pub mod migration;
 pub mod node;
 pub mod policy;
+pub mod proposal;
 pub mod recovery;
 pub mod revoke;
+pub mod role;
 pub mod rotate;
 pub mod status;
 
@@ -52,6 +54,12 @@ pub enum Command {
     Credentials(Box<credentials::Args>),
     /// Move a trust domain here from SPIRE
     Import(Box<import::Args>),
+    /// Say which IDs may administer what
+    Role(role::Args),
+    /// Require a second identity's approval for changes
+    Approvals(proposal::RuleArgs),
+    /// Review, approve and reject the changes that wait
+    Proposal(proposal::Args),
     /// Revoke identities, nodes and single credentials
     Revoke(revoke::Args),
     /// Rotate the domain's keys, and show how far that has come
@@ -96,6 +104,9 @@ impl Command {
             Self::Export(args) => apply::export(args).await,
             Self::Credentials(args) => credentials::run(*args).await,
             Self::Import(args) => import::run(*args).await,
+            Self::Role(args) => role::run(args).await,
+            Self::Approvals(args) => proposal::run_rule(args).await,
+            Self::Proposal(args) => proposal::run(args).await,
             Self::Revoke(args) => revoke::run(args).await,
             Self::Rotate(args) => rotate::run(args).await,
             Self::Migration(args) => migration::run(args).await,

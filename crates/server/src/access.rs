@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use bonafide_core::{CredentialName, Now, Peer, Refusal, SpiffeId, Target, key::Fingerprint};
+use bonafide_core::{CredentialName, Now, Peer, Refusal, Target, key::Fingerprint};
 use bonafide_proto::denial::{Reason, denied};
 use bonafide_tls::clock;
 use parking_lot::RwLock;
@@ -10,6 +10,11 @@ use tonic::Status;
 
 use crate::{
     Context, import,
+    log::{Actor, Administrator},
+    roles::{
+        Review, Rights,
+        Role::{self, FederationAdmin, Registrar, SecurityOfficer, Viewer},
+    },
     rotation::stragglers,
     state::{Node, Standing, State},
 };
@@ -20,10 +25,16 @@ pub enum Rule {
     Anyone,
     /// The admin socket.
     Local,
-    /// The admin socket, an ID among `--admin-id`, or one with an admin entry.
+    /// An admin without limits: the admin socket, an ID among `--admin-id`, or one with an admin entry or such a grant.
     Admin,
+    /// The role without limits.
+    Whole(Role),
+    /// The role with any limits. The log holds a write against them; a read must filter by [`Caller::rights`].
+    Scoped(Role),
+    /// The same for any role but viewer.
+    Writer,
     Agent,
-    AdminOrAgent,
+    ViewerOrAgent,
     /// Part of SPIRE's API that we don't serve.
     Unserved,
 }
@@ -49,6 +60,8 @@ pub const POLICIES: &str = "bonafide.v1.Policies";
 pub const AUDIT: &str = "bonafide.v1.Audit";
 pub const BROKER: &str = "bonafide.v1.Broker";
 pub const IMPORTER: &str = "bonafide.v1.Importer";
+pub const ROLES: &str = "bonafide.v1.Roles";
+pub const APPROVALS: &str = "bonafide.v1.Approvals";
 pub const DECLARATIONS: &str = "bonafide.v1.Declarations";
 
 #[rustfmt::skip]
@@ -56,51 +69,72 @@ pub const TABLE: &[(&str, Rule, &[&str])] = &[
     (NODE, Rule::Agent, &["SignJwt", "SignX509", "Follow"]),
     (NODE, Rule::Anyone, &["GetStatement", "Renew"]),
     (SVID, Rule::Agent, &["NewJWTSVID", "BatchNewX509SVID"]),
-    (SVID, Rule::Admin, &["MintX509SVID", "MintJWTSVID"]),
+    (SVID, Rule::Scoped(Registrar), &["MintX509SVID", "MintJWTSVID"]),
     (SVID, Rule::Unserved, &["MintWITSVID", "BatchNewWITSVID", "NewDownstreamX509CA"]),
     (ENTRY, Rule::Agent, &["GetAuthorizedEntries", "SyncAuthorizedEntries"]),
-    (ENTRY, Rule::Admin, &[
-        "CountEntries", "ListEntries", "GetEntry", "BatchCreateEntry", "BatchUpdateEntry", "BatchDeleteEntry",
-    ]),
+    (ENTRY, Rule::Scoped(Viewer), &["CountEntries", "ListEntries", "GetEntry"]),
+    (ENTRY, Rule::Scoped(Registrar), &["BatchCreateEntry", "BatchUpdateEntry", "BatchDeleteEntry"]),
     (AGENT, Rule::Anyone, &["AttestAgent"]),
     (AGENT, Rule::Agent, &["RenewAgent", "PostStatus"]),
-    (AGENT, Rule::Admin, &["CountAgents", "ListAgents", "GetAgent", "DeleteAgent", "BanAgent", "CreateJoinToken"]),
+    (AGENT, Rule::Scoped(Viewer), &["CountAgents", "ListAgents", "GetAgent"]),
+    (AGENT, Rule::Scoped(Registrar), &["CreateJoinToken"]),
+    (AGENT, Rule::Scoped(SecurityOfficer), &["BanAgent"]),
+    (AGENT, Rule::Writer, &["DeleteAgent"]),
     (BUNDLE, Rule::Anyone, &["GetBundle"]),
-    (BUNDLE, Rule::AdminOrAgent, &["GetFederatedBundle"]),
-    (BUNDLE, Rule::Admin, &[
-        "AppendBundle", "CountBundles", "ListFederatedBundles", "BatchCreateFederatedBundle",
-        "BatchUpdateFederatedBundle", "BatchSetFederatedBundle", "BatchDeleteFederatedBundle",
+    (BUNDLE, Rule::ViewerOrAgent, &["GetFederatedBundle"]),
+    (BUNDLE, Rule::Scoped(Viewer), &["CountBundles", "ListFederatedBundles"]),
+    (BUNDLE, Rule::Scoped(FederationAdmin), &[
+        "BatchCreateFederatedBundle", "BatchUpdateFederatedBundle", "BatchSetFederatedBundle",
+        "BatchDeleteFederatedBundle",
     ]),
+    (BUNDLE, Rule::Admin, &["AppendBundle"]),
     (BUNDLE, Rule::Unserved, &["PublishJWTAuthority", "PublishWITAuthority"]),
-    (TRUST_DOMAIN, Rule::Admin, &[
-        "ListFederationRelationships", "GetFederationRelationship", "BatchCreateFederationRelationship",
-        "BatchUpdateFederationRelationship", "BatchDeleteFederationRelationship", "RefreshBundle",
+    (TRUST_DOMAIN, Rule::Scoped(Viewer), &["ListFederationRelationships", "GetFederationRelationship"]),
+    (TRUST_DOMAIN, Rule::Scoped(FederationAdmin), &[
+        "BatchCreateFederationRelationship", "BatchUpdateFederationRelationship", "BatchDeleteFederationRelationship",
+        "RefreshBundle",
     ]),
     (DEBUG, Rule::Local, &["GetInfo"]),
     (HEALTH, Rule::Local, &["Check", "List", "Watch"]),
-    (ADMIN, Rule::Admin, &["GetStatus", "CreateInvite", "ListNodes", "CreateEntry", "UpdateEntry", "ListEntries"]),
+    (ADMIN, Rule::Scoped(Viewer), &["GetStatus", "ListNodes", "ListEntries"]),
+    (ADMIN, Rule::Scoped(Registrar), &["CreateInvite", "CreateEntry", "UpdateEntry"]),
     (ADMIN, Rule::Admin, &["ReopenNode"]),
-    (KSA, Rule::Admin, &[
-        "InviteSigner", "RemoveSigner", "AddTarget", "RemoveTarget", "GetCluster", "ListClusters", "RemoveCluster",
-        "PlanRotation", "StartRotation",
-    ]),
+    (KSA, Rule::Whole(Viewer), &["GetCluster", "ListClusters"]),
+    (KSA, Rule::Whole(SecurityOfficer), &["PlanRotation", "StartRotation"]),
+    (KSA, Rule::Admin, &["InviteSigner", "RemoveSigner", "AddTarget", "RemoveTarget", "RemoveCluster"]),
     (KSA_SIGNERS, Rule::Agent, &["FollowCluster", "Report"]),
-    (FEDERATION, Rule::Admin, &["GetOffer", "AddEdge", "UpdateEdge", "RepinEdge", "RemoveEdge", "ListEdges"]),
+    (FEDERATION, Rule::Scoped(Viewer), &["GetOffer", "ListEdges"]),
+    (FEDERATION, Rule::Scoped(FederationAdmin), &["AddEdge", "UpdateEdge", "RepinEdge", "RemoveEdge"]),
     (RECOVERY, Rule::Admin, &["Backup", "RescueKek"]),
-    (REVOKER, Rule::Admin, &["Revoke", "Lift", "ListRevocations", "GetProgress", "Drill"]),
-    (MIGRATIONS, Rule::Admin, &["CreateMigration", "ChangeMigration", "GetMigration", "ListMigrations"]),
+    (REVOKER, Rule::Scoped(Viewer), &["ListRevocations", "GetProgress"]),
+    (REVOKER, Rule::Scoped(SecurityOfficer), &["Revoke", "Lift"]),
+    (REVOKER, Rule::Whole(SecurityOfficer), &["Drill"]),
+    (MIGRATIONS, Rule::Whole(Viewer), &["GetMigration", "ListMigrations"]),
+    (MIGRATIONS, Rule::Admin, &["CreateMigration", "ChangeMigration"]),
     (NODE, Rule::Agent, &["ReportCounts"]),
-    (AUDIT, Rule::Admin, &["ListAudit", "ReadAudit", "GetCheckpoint", "ListHolders"]),
-    (BROKER, Rule::Admin, &["SetBrokerRule", "DeleteBrokerRule", "ListBrokerRules"]),
-    (IMPORTER, Rule::Admin, &["Import", "GetMove", "EndMove", "AdmitSerial", "InviteReplacement"]),
-    (POLICIES, Rule::Admin, &["SetPolicy", "ChangePolicy", "GetPolicy", "ListPolicies", "GetRules"]),
-    (DECLARATIONS, Rule::Admin, &["Apply", "Export"]),
+    (AUDIT, Rule::Whole(Viewer), &["ListAudit", "ReadAudit", "GetCheckpoint", "ListHolders"]),
+    (BROKER, Rule::Whole(Viewer), &["ListBrokerRules"]),
+    (BROKER, Rule::Whole(SecurityOfficer), &["DeleteBrokerRule"]),
+    (BROKER, Rule::Admin, &["SetBrokerRule"]),
+    (IMPORTER, Rule::Whole(Viewer), &["GetMove"]),
+    (IMPORTER, Rule::Admin, &["Import", "EndMove", "AdmitSerial", "InviteReplacement"]),
+    (POLICIES, Rule::Scoped(Viewer), &["GetPolicy", "ListPolicies"]),
+    (POLICIES, Rule::Whole(Viewer), &["GetRules"]),
+    (POLICIES, Rule::Scoped(SecurityOfficer), &["SetPolicy", "ChangePolicy"]),
+    (DECLARATIONS, Rule::Whole(Viewer), &["Export"]),
+    (DECLARATIONS, Rule::Writer, &["Apply"]),
+    (ROLES, Rule::Scoped(Viewer), &["ListRoles", "GetRights"]),
+    (ROLES, Rule::Scoped(Role::Admin), &["GrantRole", "WithdrawRole"]),
+    (APPROVALS, Rule::Scoped(Viewer), &["ListProposals", "GetProposal"]),
+    (APPROVALS, Rule::Writer, &["ApproveProposal", "RejectProposal"]),
+    (APPROVALS, Rule::Admin, &["SetApprovals"]),
     ("spire.api.server.logger.v1.Logger", Rule::Unserved, &["GetLogger", "SetLogLevel", "ResetLogLevel"]),
-    (ROTATOR, Rule::Admin, &["Rotate", "GetRotations", "HoldMaintenance", "EndMaintenance"]),
-    (LOCAL_AUTHORITY, Rule::Admin, &[
-        "GetX509AuthorityState", "PrepareX509Authority", "ActivateX509Authority", "TaintX509Authority",
-        "RevokeX509Authority",
-        "GetJWTAuthorityState", "PrepareJWTAuthority", "ActivateJWTAuthority", "TaintJWTAuthority", "RevokeJWTAuthority",
+    (ROTATOR, Rule::Scoped(Viewer), &["GetRotations"]),
+    (ROTATOR, Rule::Whole(SecurityOfficer), &["Rotate", "HoldMaintenance", "EndMaintenance"]),
+    (LOCAL_AUTHORITY, Rule::Scoped(Viewer), &["GetX509AuthorityState", "GetJWTAuthorityState"]),
+    (LOCAL_AUTHORITY, Rule::Whole(SecurityOfficer), &[
+        "PrepareX509Authority", "ActivateX509Authority", "TaintX509Authority", "RevokeX509Authority",
+        "PrepareJWTAuthority", "ActivateJWTAuthority", "TaintJWTAuthority", "RevokeJWTAuthority",
     ]),
     (LOCAL_AUTHORITY, Rule::Unserved, &[
         "TaintX509UpstreamAuthority", "RevokeX509UpstreamAuthority",
@@ -155,13 +189,15 @@ impl std::fmt::Display for Connection {
 #[derive(Clone)]
 pub struct Caller {
     pub connection: Arc<Connection>,
-    role: Role,
+    rule: Rule,
+    admitted: Admitted,
+    rights: Rights,
 }
 
 #[derive(Clone)]
-enum Role {
+enum Admitted {
     Anyone,
-    Admin(Arc<str>),
+    Administrator(Arc<Actor>),
     Node(Arc<Node>),
 }
 
@@ -170,13 +206,18 @@ impl Caller {
         request.extensions().get().ok_or_else(|| Status::permission_denied("the call was not authorized"))
     }
 
-    /// An administrator's name, for the audit trail.
-    pub fn admin(&self) -> Result<Arc<str>, Status> {
-        if let Role::Admin(name) = &self.role { Ok(name.clone()) } else { Err(not_admin()) }
+    /// The holder of any role, as the log takes it.
+    pub fn admin(&self) -> Result<Actor, Status> {
+        if let Admitted::Administrator(actor) = &self.admitted { Ok((**actor).clone()) } else { Err(not_admin()) }
+    }
+
+    /// As they were when the call began, for filtering what it reads. A node has none.
+    pub fn rights(&self) -> &Rights {
+        &self.rights
     }
 
     pub fn node(&self) -> Result<&Arc<Node>, Status> {
-        if let Role::Node(node) = &self.role { Ok(node) } else { Err(not_agent()) }
+        if let Admitted::Node(node) = &self.admitted { Ok(node) } else { Err(not_agent()) }
     }
 }
 
@@ -188,33 +229,54 @@ fn not_agent() -> Status {
     denied(Reason::AgentNotAttested, "this call needs the SVID of an attested agent")
 }
 
+impl Rule {
+    fn check(self, rights: &Rights) -> Result<(), Status> {
+        let needed = match self {
+            Self::Scoped(role) if !rights.has(role) => format!("the role {role}"),
+            Self::Whole(role) if !rights.has_whole(role) => format!("the role {role}, without limits"),
+            Self::Writer if !rights.may_write() => "a role other than viewer".into(),
+            Self::Admin if !rights.is_everything() => "the role admin, without limits".into(),
+            _ => return Ok(()),
+        };
+        Err(Status::permission_denied(format!("this call needs {needed}; `bonafide role mine` shows yours")))
+    }
+}
+
 impl Context {
     /// Decides each call anew, so that bans, expiry and withdrawn rights reach open connections.
     pub fn authorize(&self, rule: Rule, connection: Arc<Connection>) -> Result<Caller, Status> {
         let is_agent =
             || connection.peer().is_some_and(|peer| peer.id().is_agent() && peer.id().is_in(&self.settings.domain));
-        let role = match (rule, &*connection) {
+        let as_node = || self.calling_node(&connection).map(|node| (Admitted::Node(node), Rights::default()));
+        let (admitted, rights) = match (rule, &*connection) {
             (Rule::Unserved, _) => return Err(Status::unimplemented("Bonafide does not serve this call")),
-            (Rule::Anyone, _) => Role::Anyone,
-            (Rule::Local | Rule::Admin | Rule::AdminOrAgent, Connection::Local { .. }) => {
-                Role::Admin(connection.to_string().into())
+            (Rule::Anyone, _) => (Admitted::Anyone, Rights::default()),
+            (Rule::Local, Connection::Remote { .. }) => {
+                return Err(Status::permission_denied("this call needs the admin socket"));
             }
-            (Rule::Local, _) => return Err(Status::permission_denied("this call needs the admin socket")),
-            (Rule::Agent, _) => Role::Node(self.calling_node(&connection)?),
-            (Rule::AdminOrAgent, _) if is_agent() => Role::Node(self.calling_node(&connection)?),
-            (Rule::Admin | Rule::AdminOrAgent, _) => Role::Admin(self.calling_admin(&connection)?.as_str().into()),
+            (Rule::Agent, _) => as_node()?,
+            (Rule::ViewerOrAgent, _) if is_agent() => as_node()?,
+            _ => self.calling_administrator(rule, &connection)?,
         };
-        Ok(Caller { connection, role })
+        Ok(Caller { connection, rule, admitted, rights })
     }
 
-    fn calling_admin(&self, connection: &Connection) -> Result<SpiffeId, Status> {
-        let (state, now) = (self.log.state(), clock::now());
-        let peer = connection.peer().ok_or_else(not_admin)?.recheck(state.trust_for_callers(), now);
-        let peer =
-            peer.and_then(Peer::require_fresh).map_err(|refusal| Status::permission_denied(refusal.to_string()))?;
-        let is_admin = self.settings.admin_ids.contains(peer.id())
-            || state.entries.naming(peer.id(), None).any(|entry| entry.admin && !entry.is_expired(now.unix()));
-        if is_admin { Ok(peer.id().clone()) } else { Err(not_admin()) }
+    /// For a stream, before each message.
+    pub fn authorize_again(&self, caller: &Caller) -> Result<(), Status> {
+        self.authorize(caller.rule, caller.connection.clone()).map(drop)
+    }
+
+    fn calling_administrator(&self, rule: Rule, connection: &Connection) -> Result<(Admitted, Rights), Status> {
+        let (name, peer) = match connection {
+            Connection::Local { .. } => (connection.to_string(), None),
+            Connection::Remote { .. } => {
+                connection.peer().map(|peer| (peer.id().to_string(), Some(peer))).ok_or_else(not_admin)?
+            }
+        };
+        let caller = Administrator { peer, admin_ids: self.settings.admin_ids.as_slice().into() };
+        let rights = Review::of(&self.log.state(), &caller, clock::now())?.rights;
+        rule.check(&rights)?;
+        Ok((Admitted::Administrator(Arc::new(Actor::administrator(name.into(), caller))), rights))
     }
 
     fn calling_node(&self, connection: &Connection) -> Result<Arc<Node>, Status> {

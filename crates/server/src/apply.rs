@@ -141,8 +141,9 @@ struct Run<'a, 'w> {
 
 impl<'a> Run<'a, '_> {
     /// The stored entry that each declared one is, and the stored ones that are left over.
-    fn pair(&self, declared: &[(Line, Entry)]) -> Result<Pairing<'a>, Status> {
-        let (stored, mut ids, mut likenesses) = (&self.state.entries, HashMap::new(), HashMap::new());
+    fn pair(&mut self, declared: &[(Line, Entry)]) -> Result<Pairing<'a>, Status> {
+        let state: &'a State = self.state;
+        let (stored, mut ids, mut likenesses) = (&state.entries, HashMap::new(), HashMap::new());
         for (line, entry) in declared {
             let by_id = (!entry.id.is_empty()).then(|| ids.insert(&entry.id, *line)).flatten();
             if let Some(first) = by_id.or(likenesses.insert(likeness(entry), *line)) {
@@ -160,6 +161,8 @@ impl<'a> Run<'a, '_> {
 
         let taken: HashSet<_> = found.iter().flatten().map(|entry| entry.position).collect();
         let mut left_over: Vec<_> = managed_entries(self.state).filter(|one| !taken.contains(&one.position)).collect();
+        // A file speaks only for what its caller may change.
+        left_over.retain(|old| self.write.review().is_none_or(|review| review.check_entry(Some(old), None).is_ok()));
         // Where one entry would go and one come for the same ID and parent, its selectors were edited.
         let mut groups = HashMap::<_, (Vec<_>, Vec<_>)>::new();
         left_over.iter().for_each(|old| groups.entry((&old.spiffe_id, &old.parent)).or_default().0.push(*old));
@@ -224,6 +227,9 @@ impl<'a> Run<'a, '_> {
             self.edge(edge, bundle).map_err(at(line))?;
         }
         for (name, old) in self.state.edges.iter().filter(|(_, old)| self.prune && !lines.contains_key(&old.domain)) {
+            if self.write.review().is_some_and(|review| !review.covers_edge(old)) {
+                continue;
+            }
             federation::remove_edge(self.write, self.state, &old.domain);
             self.differences.push([Some(Item::edge(old.clone(), self.state.partners.get(name))), None]);
         }
@@ -278,6 +284,7 @@ impl<'a> Run<'a, '_> {
         for (audience, shadow) in policy_places(self.state) {
             if self.prune
                 && !lines.contains_key(&(audience.into(), shadow))
+                && self.write.review().is_none_or(|review| review.check_policy(audience).is_ok())
                 && policies::remove(self.write, audience, shadow)
             {
                 self.differences.push([Item::policy(self.state, audience, shadow), None]);

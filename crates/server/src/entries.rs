@@ -25,6 +25,11 @@ fn check(write: &Write<'_>, entry: &Entry) -> Result<(), Status> {
     entry.check(write.domain()).map_err(|error| Status::invalid_argument(error.0))
 }
 
+/// The whole write is judged again at its end. Asking ahead lets one item of a batch fail alone.
+fn check_rights(write: &mut Write<'_>, old: Option<&Entry>, new: Option<&Entry>) -> Result<(), Status> {
+    write.review().map_or(Ok(()), |review| review.check_entry(old, new))
+}
+
 /// Fills in what the server decides of a new entry.
 pub fn as_new(write: &mut Write<'_>, entry: Entry) -> Entry {
     let id = if entry.id.is_empty() { new_id(write.now.unix_millis).into() } else { entry.id };
@@ -34,7 +39,10 @@ pub fn as_new(write: &mut Write<'_>, entry: Entry) -> Entry {
 
 pub fn create(write: &mut Write<'_>, entry: Entry) -> Result<Creation, Status> {
     check(write, &entry)?;
+    check_rights(write, None, Some(&entry))?;
     if let Some(similar) = write.similar(&entry) {
+        // The caller is shown it.
+        check_rights(write, Some(&similar), None)?;
         return Ok(Creation::Similar(similar));
     }
     let entry = as_new(write, entry);
@@ -60,6 +68,7 @@ pub fn replace(write: &mut Write<'_>, old: &Entry, entry: Entry) -> Result<Arc<E
     let (position, created_at) = (old.position, old.created_at);
     let entry =
         Entry { id: old.id.clone(), position, created_at, updates: old.updates + 1, revision: write.revision, ..entry };
+    check_rights(write, Some(old), Some(&entry))?;
     check(write, &entry)?;
     if let Some(similar) = write.similar(&entry).filter(|similar| similar.id != entry.id) {
         return Err(too_similar(&similar));
@@ -73,6 +82,7 @@ pub fn too_similar(other: &Entry) -> Status {
 
 pub fn delete(write: &mut Write<'_>, id: &str, action: &'static str) -> Result<(), Status> {
     let entry = find(id, write.get(id))?;
+    check_rights(write, Some(&entry), None)?;
     write.delete::<Entry>(id);
     write.audit(action, &entry.spiffe_id, id.into());
     Ok(())

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod apply;
+mod approvals;
 mod audit;
 mod authority;
 mod broker;
@@ -26,6 +27,7 @@ mod policies;
 mod recovery;
 mod replicas;
 mod revoke;
+mod roles;
 mod rotation;
 mod serve;
 mod state;

@@ -38,6 +38,7 @@ impl Class {
             | (access::NODE, "Follow")
             | (access::AGENT, "BanAgent" | "DeleteAgent")
             | (access::BROKER, "DeleteBrokerRule")
+            | (access::ROLES, "WithdrawRole")
             | (access::ADMIN, "GetStatus") => None,
             (access::NODE, "SignX509" | "Renew")
             | (access::SVID, "BatchNewX509SVID")

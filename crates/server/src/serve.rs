@@ -107,6 +107,8 @@ impl Router {
             BROKER => v1::broker_server::BrokerServer::from_arc(api.clone()),
             IMPORTER => v1::importer_server::ImporterServer::from_arc(api.clone()),
             POLICIES => v1::policies_server::PoliciesServer::from_arc(api.clone()),
+            ROLES => v1::roles_server::RolesServer::from_arc(api.clone()),
+            APPROVALS => v1::approvals_server::ApprovalsServer::from_arc(api.clone()),
             DECLARATIONS => v1::declarations_server::DeclarationsServer::from_arc(api.clone()),
         };
         Arc::new(Self {

@@ -136,7 +136,7 @@ impl Change {
     }
 }
 
-fn text_of(side: Option<v1::Declaration>) -> anyhow::Result<String> {
+pub(super) fn text_of(side: Option<v1::Declaration>) -> anyhow::Result<String> {
     if let Some(v1::Declaration { item: Some(Item::Policy(policy)), .. }) = side {
         return Ok(policy.text);
     }
@@ -144,7 +144,7 @@ fn text_of(side: Option<v1::Declaration>) -> anyhow::Result<String> {
     Ok(toml::to_string(&File::of(side)?)?.split_inclusive('\n').skip(1).collect())
 }
 
-fn diff(before: &str, after: &str) -> String {
+pub(super) fn diff(before: &str, after: &str) -> String {
     let diff = TextDiff::configure().timeout(DIFF_EFFORT).diff_lines(before, after);
     let hunk = |steps: &Vec<_>| -> String {
         let lines = steps.iter().flat_map(|step| diff.iter_changes(step));

@@ -98,11 +98,13 @@ impl Api {
 
 #[tonic::async_trait]
 impl Admin for Api {
-    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::ServerStatus> {
+    async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::ServerStatus> {
         let (replicas, (last_backup_at, backup_error)) =
             (self.replica_statuses(), self.backups.scheduled.lock().clone());
         let (state, now, settings) = (self.log.state(), clock::now(), &self.settings);
-        let presences = state.nodes.listed("").map(|node| self.presence(node));
+        let rights = Caller::of(&request)?.rights();
+        let nodes = || state.nodes.listed("").filter(|node| rights.sees_node(&state, node));
+        let presences = nodes().map(|node| self.presence(node));
         let connected: Vec<_> = presences.filter(|presence| presence.connected).collect();
         let skews = connected.iter().filter_map(|presence| presence.progress.skew_ms);
         let (x509_ttl, jwt_ttl) = (self.lifetime(0, settings.x509_ttl), self.lifetime(0, settings.jwt_ttl));
@@ -124,10 +126,10 @@ impl Admin for Api {
             last_backup_at,
             backup_error: backup_error.unwrap_or_default(),
             listen_address: self.addresses.listen.to_string(),
-            entries: state.entries.len() as u64,
-            nodes: state.nodes.listed("").count() as u64,
+            entries: state.entries.all(None).filter(|entry| rights.sees_entry(&state, entry)).count() as u64,
+            nodes: nodes().count() as u64,
             connected_nodes: connected.len() as u64,
-            spire_nodes: state.nodes.listed("").filter(|node| node.key.is_none()).count() as u64,
+            spire_nodes: nodes().filter(|node| node.key.is_none()).count() as u64,
             bundle_sequence: state.bundle.sequence,
             keys: self.keys(&state),
             bounds: Some(settings.bounds.into()),
@@ -156,6 +158,7 @@ impl Admin for Api {
     }
 
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
+        let rights = Caller::of(&request)?.rights().clone();
         let (v1::ListNodesRequest { id, page_token, browse, only }, state) = (request.into_inner(), self.log.state());
         let name = optional_id("node ID", &id)?;
         let nodes: Box<dyn Iterator<Item = &Arc<Node>>> = match &name {
@@ -165,7 +168,9 @@ impl Admin for Api {
             None => Box::new(state.nodes.listed(&page_token)),
         };
         let (nodes, next_page_token) = Search::new(browse.as_ref())?.page(
-            nodes.filter(|node| only.is_none_or(|only| self.is_among(&state, node, only))),
+            nodes.filter(|node| {
+                rights.sees_node(&state, node) && only.is_none_or(|only| self.is_among(&state, node, only))
+            }),
             |node, text| {
                 text.add([node.id.as_str(), node.attestation_type.as_str(), node.agent_version.as_str()]);
                 text.add(state.aliases_of(node).map(SpiffeId::as_str));
@@ -210,7 +215,7 @@ impl Admin for Api {
     }
 
     async fn list_entries(&self, request: Request<v1::ListEntriesRequest>) -> Reply<v1::ListEntriesResponse> {
-        let request = request.into_inner();
+        let (rights, request) = (Caller::of(&request)?.rights().clone(), request.into_inner());
         let selectors = parse_all("selector", &request.selectors)?;
         let filter = Filter {
             spiffe_id: optional_id::<IdPattern>("SPIFFE ID", &request.spiffe_id)?.map(Into::into),
@@ -220,7 +225,7 @@ impl Admin for Api {
         };
         let (start_after, state) = (entries::parse_page_token(&request.page_token)?, self.log.state());
         let (found, next_page_token) = if request.entry_id.is_empty() {
-            let matching = filter.apply(&state, start_after).cloned();
+            let matching = filter.apply(&state, start_after).filter(|entry| rights.sees_entry(&state, entry)).cloned();
             Search::new(request.browse.as_ref())?.page(
                 matching,
                 |entry, text| text.add_entry(entry),
@@ -228,7 +233,8 @@ impl Admin for Api {
                 |entry| entries::page_token(entry),
             )
         } else {
-            (vec![entries::find(&request.entry_id, state.entries.get(&request.entry_id).cloned())?], String::new())
+            let found = state.entries.get(&request.entry_id).filter(|entry| rights.sees_entry(&state, entry));
+            (vec![entries::find(&request.entry_id, found.cloned())?], String::new())
         };
         drop(state);
         reply(v1::ListEntriesResponse {

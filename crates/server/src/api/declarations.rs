@@ -6,8 +6,8 @@ use tonic::{Request, Status, Streaming};
 
 use super::{Api, MAX_PAGE_ITEMS, Replies, Reply, fill_page, reply};
 use crate::{
-    access::{Caller, Rule},
-    apply::{self, Declared},
+    access::Caller,
+    apply::{self, Declared, Item},
 };
 
 /// For all the messages of one call together.
@@ -51,10 +51,8 @@ impl Declarations for Api {
     type ExportStream = Replies<v1::ExportResponse>;
 
     async fn apply(&self, request: Request<Streaming<v1::ApplyRequest>>) -> Reply<Self::ApplyStream> {
-        let connection = Caller::of(&request)?.connection.clone();
+        let actor = Caller::of(&request)?.admin()?;
         let (declared, finish) = receive(request.into_inner()).await?;
-        // The caller may have kept the stream open until after its rights were withdrawn.
-        let actor = self.authorize(Rule::Admin, connection)?.admin()?;
         declared.check_entries(|entry| self.check_template(entry))?;
         let write = self.log.write_alone(actor, move |write, state| {
             let differences = declared.apply(write, state, finish.prune)?;
@@ -70,8 +68,12 @@ impl Declarations for Api {
         in_pages(differences, |differences| v1::ApplyResponse { differences })
     }
 
-    async fn export(&self, _: Request<v1::ExportRequest>) -> Reply<Self::ExportStream> {
-        let items = apply::export(&self.log.state());
-        in_pages(items.into_iter().map(Into::into), |declarations| v1::ExportResponse { declarations })
+    async fn export(&self, request: Request<v1::ExportRequest>) -> Reply<Self::ExportStream> {
+        let (caller, state) = (Caller::of(&request)?, self.log.state());
+        let mut items = apply::export(&state);
+        items.retain(|item| !matches!(item, Item::Entry(entry) if !caller.rights().sees_entry(&state, entry)));
+        drop(state);
+        let pages = in_pages(items.into_iter().map(Into::into), |declarations| v1::ExportResponse { declarations })?;
+        reply(self.while_allowed(caller, pages.into_inner()))
     }
 }

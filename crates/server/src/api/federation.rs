@@ -112,6 +112,10 @@ impl Federation for Api {
     }
 
     async fn list_edges(&self, request: Request<v1::ListEdgesRequest>) -> Reply<v1::ListEdgesResponse> {
-        reply(v1::ListEdgesResponse { edges: self.edge_statuses(&request.get_ref().trust_domain) })
+        let (rights, mut edges) = (Caller::of(&request)?.rights(), self.edge_statuses(&request.get_ref().trust_domain));
+        let is_visible =
+            |edge: &v1::Edge| edge.trust_domain.parse::<TrustDomain>().is_ok_and(|one| rights.sees_domain(&one));
+        edges.retain(|status| status.edge.as_ref().is_some_and(is_visible));
+        reply(v1::ListEdgesResponse { edges })
     }
 }

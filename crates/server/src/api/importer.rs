@@ -11,7 +11,7 @@ use tonic::{Request, Status, Streaming};
 
 use super::{Api, Reply, reply};
 use crate::{
-    access::{Caller, Rule},
+    access::Caller,
     import::{self, Cargo},
 };
 
@@ -40,10 +40,8 @@ async fn receive(mut parts: Streaming<v1::ImportRequest>) -> Result<(Cargo, Fini
 #[tonic::async_trait]
 impl Importer for Api {
     async fn import(&self, request: Request<Streaming<v1::ImportRequest>>) -> Reply<v1::ImportReport> {
-        let connection = Caller::of(&request)?.connection.clone();
+        let (actor, context) = (Caller::of(&request)?.admin()?, self.0.clone());
         let (cargo, finish) = receive(request.into_inner()).await?;
-        // The caller may have kept the stream open until after its rights were withdrawn.
-        let (actor, context) = (self.authorize(Rule::Admin, connection)?.admin()?, self.0.clone());
         reply(self.log.write_alone(actor, move |write, state| context.import(write, state, cargo, &finish)).await?)
     }
 

@@ -3,6 +3,7 @@
 //! Every call here has passed the table in `access`.
 
 mod admin;
+mod approvals;
 mod audit;
 mod batch;
 mod broker;
@@ -16,16 +17,17 @@ mod node;
 mod policies;
 mod recovery;
 mod revoker;
+mod roles;
 mod rotator;
 mod search;
 mod spire;
 
 use std::{ops::Deref, pin::Pin, sync::Arc};
 
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt};
 use tonic::{Response, Status};
 
-use crate::Context;
+use crate::{Context, access::Caller};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -47,6 +49,31 @@ impl Deref for Api {
 
     fn deref(&self) -> &Arc<Context> {
         &self.0
+    }
+}
+
+impl Api {
+    /// Ends an administrator's stream once its call would no longer be admitted.
+    fn while_allowed<T: Send + 'static>(&self, caller: &Caller, mut items: Replies<T>) -> Replies<T> {
+        let (context, caller, mut changes) = (self.0.clone(), caller.clone(), self.log.changes());
+        Box::pin(async_stream::stream! {
+            loop {
+                let item = tokio::select! {
+                    item = items.next() => match item {
+                        None => break,
+                        item => item,
+                    },
+                    Ok(()) = changes.changed() => None,
+                };
+                if let Err(refusal) = context.authorize_again(&caller) {
+                    yield Err(refusal);
+                    break;
+                }
+                if let Some(item) = item {
+                    yield item;
+                }
+            }
+        })
     }
 }
 

@@ -14,7 +14,7 @@ use tonic::{Request, Status};
 use super::{Api, MAX_PAGE_ITEMS, Reply, check_batch, page, reply};
 use crate::{
     access::Caller,
-    log::Write,
+    log::{Actor, Write},
     policies::{self, ValidPolicy},
     state::{PolicyHead, PolicyVersion, State, version_key},
 };
@@ -38,11 +38,12 @@ impl Api {
     /// `change` says whether it changed anything.
     async fn write_policy(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         audience: String,
         change: impl FnOnce(&mut Write<'_>, &str) -> Result<bool, Status> + Send + 'static,
     ) -> Reply<v1::PolicyStatus> {
         let write = self.log.write_alone(actor, move |write, state: &State| {
+            write.review().map_or(Ok(()), |review| review.check_policy(&audience))?;
             let changed = change(write, &audience)?;
             let head = write.get::<PolicyHead>(&audience).ok_or_else(|| policies::no_policy(&audience, false))?;
             policies::check_room(write, state, [audience.as_str()])?;
@@ -80,8 +81,10 @@ impl Policies for Api {
     }
 
     async fn get_policy(&self, request: Request<v1::GetPolicyRequest>) -> Reply<v1::StoredPolicy> {
+        let rights = Caller::of(&request)?.rights().clone();
         let (v1::GetPolicyRequest { audience, version, shadow }, state) = (request.into_inner(), self.log.state());
-        let head = state.policies.get(audience.as_str()).ok_or_else(|| policies::no_policy(&audience, shadow))?;
+        let head = state.policies.get(audience.as_str()).filter(|_| rights.sees_audience(&audience));
+        let head = head.ok_or_else(|| policies::no_policy(&audience, shadow))?;
         let text = |version| {
             let stored = state.policy_version(&audience, version);
             let text = stored.map(|stored| v1::policy_update::Text { version, text: Some(stored.text.to_string()) });
@@ -95,9 +98,13 @@ impl Policies for Api {
     }
 
     async fn list_policies(&self, request: Request<v1::ListPoliciesRequest>) -> Reply<v1::ListPoliciesResponse> {
-        let state = self.log.state();
+        let (rights, state) = (Caller::of(&request)?.rights(), self.log.state());
         let rest = (Bound::Excluded(request.get_ref().page_token.as_str()), Bound::Unbounded);
-        let heads = state.policies.range::<str, _>(rest).map(|(_, head)| head);
+        let heads = state
+            .policies
+            .range::<str, _>(rest)
+            .map(|(_, head)| head)
+            .filter(|head| rights.sees_audience(&head.audience));
         let in_use = heads.filter(|head| head.active.or(head.shadow).is_some()).map(|head| summary(head));
         let (policies, next_page_token) =
             page(in_use, MAX_PAGE_ITEMS, |one| one.audience.len(), |one| one.audience.clone());

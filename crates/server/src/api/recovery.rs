@@ -38,7 +38,7 @@ impl Recovery for Api {
         // It must work while the store is lost too.
         tracing::warn!(file = file.as_str(), by = &*actor, "wrote the key-encryption key again");
         let subject = file.clone();
-        self.log.write_later(actor, move |write| write.audit("kek.rescue", subject, Vec::new()));
+        self.log.write_later(actor.name(), move |write| write.audit("kek.rescue", subject, Vec::new()));
         reply(v1::RescueKekResponse { file })
     }
 
@@ -59,11 +59,12 @@ impl Recovery for Api {
             drop(turn);
         });
         let (journal, key_encryption_key) = (self.settings.journal.display().to_string(), self.custody.kek_name());
-        reply(Box::pin(async_stream::stream! {
+        let pieces = Box::pin(async_stream::stream! {
             yield Ok(v1::BackupPiece { data: Vec::new(), journal, key_encryption_key });
             while let Some(piece) = pieces.recv().await {
                 yield piece;
             }
-        }))
+        });
+        reply(self.while_allowed(Caller::of(&request)?, pieces))
     }
 }

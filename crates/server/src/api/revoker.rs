@@ -71,14 +71,14 @@ impl Revoker for Api {
     }
 
     async fn list_revocations(&self, request: Request<v1::ListRevocationsRequest>) -> Reply<v1::RevocationList> {
-        let state = self.log.state();
+        let (rights, state) = (Caller::of(&request)?.rights(), self.log.state());
         let v1::ListRevocationsRequest { page_token, browse } = request.get_ref();
         let all: Box<dyn Iterator<Item = _>> = match browse {
             Some(_) => Box::new(revoke::own_newest_first(&state, page_token)),
             None => Box::new(revoke::own(&state, page_token)),
         };
         let (found, next) = Search::new(browse.as_ref())?.page(
-            all,
+            all.filter(|(_, record, _)| rights.sees_revocation(&state, record)),
             |(.., own), text| text.add([&own.subject, &own.reason, &own.actor]),
             |(.., own)| own.subject.len() + own.reason.len() + own.actor.len(),
             |(key, ..)| key.to_string(),
@@ -94,16 +94,23 @@ impl Revoker for Api {
     }
 
     async fn get_progress(&self, request: Request<v1::GetProgressRequest>) -> Reply<v1::Progress> {
-        let state = self.log.state();
+        let (rights, state) = (Caller::of(&request)?.rights(), self.log.state());
         let wanted = request.get_ref().subject.as_ref().map(|subject| revoke::resolve(&state, subject)).transpose()?;
-        let mut newest_first = revoke::own(&state, "").rev().map(|(_, record, _)| record);
+        let mut newest_first = revoke::own(&state, "")
+            .rev()
+            .map(|(_, record, _)| record)
+            .filter(|record| rights.sees_revocation(&state, record));
         let record =
             newest_first.find(|record| wanted.as_ref().is_none_or(|(target, _)| record.revocation.target == *target));
         let record = record.ok_or_else(|| match &wanted {
             Some((_, name)) => Status::not_found(format!("{name} is not revoked")),
             None => Status::not_found("nothing is revoked"),
         })?;
-        let nodes = self.progress_of(&state, record.revocation.revision);
+        let mut nodes = self.progress_of(&state, record.revocation.revision);
+        let is_visible = |id: &str| state.nodes.get(id).is_some_and(|node| rights.sees_node(&state, node));
+        for node in nodes.iter_mut().filter(|node| !is_visible(&node.id)) {
+            (node.id, node.aliases) = ("a node outside your roles".into(), Vec::new());
+        }
         let (confirmed, unconfirmed): (Vec<_>, _) = nodes.into_iter().partition(|node| node.waiting.is_empty());
         reply(v1::Progress { revocation: Some((&**record).into()), confirmed: confirmed.len() as u64, unconfirmed })
     }

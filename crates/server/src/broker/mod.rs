@@ -21,7 +21,7 @@ use tonic::{Code, Status};
 use crate::{
     Context,
     federation::https_url,
-    log::Write,
+    log::{Actor, Write},
     options::{Options, require},
     rotation::{KeyRing, moment, ring_of},
     state::{Purpose, State},
@@ -66,7 +66,7 @@ impl Context {
         issuer.ok_or_else(|| Status::failed_precondition("the broker needs the server's --broker-issuer"))
     }
 
-    async fn make_broker_key(&self, actor: Arc<str>) -> Result<(), Status> {
+    async fn make_broker_key(&self, actor: Actor) -> Result<(), Status> {
         let jwt_key = self.log.state().signing_key(Purpose::Jwt)?.clone();
         let key = self.custody.create(&self.log, Purpose::Broker, 1, 0).await;
         let key = key.map_err(|error| Status::unavailable(format!("can't make the broker's key: {error:#}")))?;
@@ -95,19 +95,20 @@ impl Context {
     }
 
     /// The first rule also makes the key.
-    pub async fn set_broker_rule(&self, actor: Arc<str>, rule: BrokerRule) -> Result<Arc<BrokerRule>, Status> {
+    pub async fn set_broker_rule(&self, actor: Actor, rule: BrokerRule) -> Result<Arc<BrokerRule>, Status> {
         self.broker_issuer()?;
         if ring_of(&self.log.state(), Purpose::Broker).is_err() {
             self.make_broker_key(actor.clone()).await?;
         }
-        let set = move |write: &mut Write<'_>, state: &State| {
-            if state.broker_rules.len() >= MAX_RULES && !state.broker_rules.contains_key(&rule.name) {
-                return Err(Status::resource_exhausted(format!("the broker has at most {MAX_RULES} rules")));
-            }
-            Ok(write.put_audited("broker_rule.set", rule.name.clone(), rule))
-        };
-        self.log.write_alone(actor, set).await
+        self.log.write_alone(actor, |write, state| set_rule(write, state, rule)).await
     }
+}
+
+pub fn set_rule(write: &mut Write<'_>, state: &State, rule: BrokerRule) -> Result<Arc<BrokerRule>, Status> {
+    if state.broker_rules.len() >= MAX_RULES && !state.broker_rules.contains_key(&rule.name) {
+        return Err(Status::resource_exhausted(format!("the broker has at most {MAX_RULES} rules")));
+    }
+    Ok(write.put_audited("broker_rule.set", rule.name.clone(), rule))
 }
 
 pub fn delete_rule(write: &mut Write<'_>, name: &str) -> Result<(), Status> {

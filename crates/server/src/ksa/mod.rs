@@ -26,7 +26,7 @@ use tonic::Status;
 use crate::{
     Context,
     federation::https_url,
-    log::Write,
+    log::{Actor, Write},
     nodes,
     rotation::locks,
     state::{JoinToken, Node, Record, State, Stored},
@@ -115,7 +115,7 @@ impl Context {
     /// Every change to a cluster goes through here, so that what follows from it is never forgotten.
     async fn change_cluster(
         &self,
-        actor: impl Into<Arc<str>>,
+        actor: impl Into<Actor>,
         name: &str,
         change: impl FnOnce(&mut Cluster, &mut Write<'_>, &State) -> Result<(), Status> + Send + 'static,
     ) -> Result<(), Status> {
@@ -133,7 +133,7 @@ impl Context {
         self.log.write_alone(actor, make).await
     }
 
-    pub async fn invite_signer(&self, actor: Arc<str>, request: v1::KsaInviteRequest) -> Result<v1::KsaInvite, Status> {
+    pub async fn invite_signer(&self, actor: Actor, request: v1::KsaInviteRequest) -> Result<v1::KsaInvite, Status> {
         let name = check_name(&request.cluster).map_err(|why| Invalid::new("cluster", why))?;
         if !request.issuer.is_empty() && https_url(&request.issuer)?.query().is_some() {
             return Err(Invalid::new("issuer", "it must hold no query").into());
@@ -165,7 +165,7 @@ impl Context {
     }
 
     /// Its public keys stay until their version retires, so the tokens that it signed go on working.
-    pub async fn remove_signer(&self, actor: Arc<str>, cluster: &str, name: String) -> Result<(), Status> {
+    pub async fn remove_signer(&self, actor: Actor, cluster: &str, name: String) -> Result<(), Status> {
         self.change_cluster(actor, cluster, move |cluster, write, state| {
             let mut named = cluster.signers.iter().filter(|(id, signer)| **id == name || signer.name == name);
             let (id, signer) = match (named.next(), named.next()) {
@@ -193,7 +193,7 @@ impl Context {
         .await
     }
 
-    pub async fn remove_cluster(&self, actor: Arc<str>, name: String) -> Result<(), Status> {
+    pub async fn remove_cluster(&self, actor: Actor, name: String) -> Result<(), Status> {
         let make = move |write: &mut Write<'_>, state: &State| {
             let cluster = state.clusters.get(&name)?;
             if !cluster.signers.is_empty() {

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Context,
-    log::{SERVER_ACTOR, Write},
+    log::{Actor, SERVER_ACTOR, Write},
     replicas::Lease,
     rotation::locks,
     state::State,
@@ -281,12 +281,12 @@ impl Cluster {
 }
 
 impl Context {
-    pub async fn start_cluster_rotation(&self, actor: Arc<str>, request: KsaRotateRequest) -> Result<(), Status> {
+    pub async fn start_cluster_rotation(&self, actor: Actor, request: KsaRotateRequest) -> Result<(), Status> {
         let name = request.cluster.clone();
         self.change_cluster(actor, &name, move |cluster, write, state| cluster.start(&request, write, state)).await
     }
 
-    pub async fn plan_cluster_rotation(&self, actor: Arc<str>, request: KsaRotateRequest) -> Result<KsaStatus, Status> {
+    pub async fn plan_cluster_rotation(&self, actor: Actor, request: KsaRotateRequest) -> Result<KsaStatus, Status> {
         let (name, tried) = (&request.cluster, request.clone());
         let ask = move |cluster: &mut Cluster, write: &mut Write<'_>, state: &State| {
             cluster.clone().start(&tried, write, state)?;

@@ -11,7 +11,12 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tonic::Status;
 
 use super::Cluster;
-use crate::{Context, federation::https_url, log::SERVER_ACTOR, replicas::Lease};
+use crate::{
+    Context,
+    federation::https_url,
+    log::{Actor, SERVER_ACTOR},
+    replicas::Lease,
+};
 
 const MAX_TARGETS: usize = 16;
 const MAX_PATH_BYTES: usize = 2048;
@@ -105,7 +110,7 @@ impl Cluster {
 }
 
 impl Context {
-    pub async fn add_target(&self, actor: Arc<str>, request: KsaAddTargetRequest) -> Result<(), Status> {
+    pub async fn add_target(&self, actor: Actor, request: KsaAddTargetRequest) -> Result<(), Status> {
         let (name, mut target) = (request.cluster.clone(), Target::new(request)?);
         if target.is_file() {
             let (path, data_dir) = (target.destination.clone(), self.settings.data_dir.clone());
@@ -137,7 +142,7 @@ impl Context {
         .await
     }
 
-    pub async fn remove_target(&self, actor: Arc<str>, cluster: &str, name: String) -> Result<(), Status> {
+    pub async fn remove_target(&self, actor: Actor, cluster: &str, name: String) -> Result<(), Status> {
         self.change_cluster(actor, cluster, move |cluster, write, _| {
             let found = cluster.targets.iter().position(|one| one.name() == name || one.destination == name);
             let target =

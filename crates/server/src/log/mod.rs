@@ -1,5 +1,7 @@
 //! The one way to change anything: a write is validated against memory, committed, and only then applied.
 
+mod actor;
+mod changes;
 mod journal;
 mod lineage;
 mod queue;
@@ -8,10 +10,12 @@ mod writer;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+pub use actor::{Actor, Administrator};
 use anyhow::Context;
 use bonafide_core::Uptime;
 use bonafide_store::{LedgerRow, Mirror, Position, Store, StoreError};
 use bonafide_tls::clock;
+pub use changes::{Changes, Difference, Mint};
 pub use lineage::Lineage;
 use parking_lot::{RwLock, RwLockReadGuard};
 use prometheus_client::metrics::counter::Counter;
@@ -213,7 +217,7 @@ impl Log {
     /// Makes one write, in a commit that it may share with others. If `make` fails, nothing of it is kept.
     pub async fn write<T: Send + 'static>(
         &self,
-        actor: impl Into<Arc<str>>,
+        actor: impl Into<Actor>,
         make: impl FnOnce(&mut Write<'_>) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         self.submit_write(actor.into(), false, make).await
@@ -222,7 +226,7 @@ impl Log {
     /// The same in a commit of its own, for a write that searches the state and so must see all of it.
     pub async fn write_alone<T: Send + 'static>(
         &self,
-        actor: impl Into<Arc<str>>,
+        actor: impl Into<Actor>,
         make: impl FnOnce(&mut Write<'_>, &State) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         self.submit_write(actor.into(), true, |write| make(write, write.state())).await
@@ -240,20 +244,23 @@ impl Log {
 
     async fn submit_write<T: Send + 'static>(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         alone: bool,
         make: impl FnOnce(&mut Write<'_>) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        let (sender, made) = oneshot::channel();
+        // Roles and approvals search the state.
+        let is_remote = actor.administrator.as_ref().is_some_and(|caller| caller.peer.is_some());
+        let alone = alone || (is_remote && !actor.is_unchecked(&self.state()));
+        let ((sender, made), name) = (oneshot::channel(), actor.name());
         let make = Box::new(move |write: &mut Write<'_>| {
-            let result = make(write).and_then(|made| write.check().map(|()| made));
-            let keep = result.is_ok();
+            let outcome = write.carry_out(&actor, make);
+            let (keep, result) = (outcome.is_ok(), outcome.flatten());
             // A caller that has gone away doesn't undo its write.
             let _ = sender.send(result);
             keep
         });
         // A refusal waits for the commit too: it may rest on an earlier write of the same commit.
-        self.submit(self.lane, Task::Write(WriteTask { actor, alone, make })).await?;
+        self.submit(self.lane, Task::Write(WriteTask { actor: name, alone, make })).await?;
         made.await.map_err(|_| stopped())?
     }
 

@@ -8,7 +8,12 @@ use bonafide_core::{
 use bonafide_store::{AuditRecord, LedgerRow, MAX_KEY_BYTES};
 use tonic::Status;
 
-use crate::state::{Change, Likeness, Meta, Node, Record, State, Stored, likeness};
+use super::{Actor, Changes, Difference, Mint};
+use crate::{
+    approvals,
+    roles::Review,
+    state::{Change, Likeness, Meta, Node, Record, State, Stored, likeness},
+};
 
 /// The changes that share a commit and are not in the state yet.
 #[derive(Default)]
@@ -44,6 +49,9 @@ pub struct Write<'a> {
     pub revision: u64,
     pub now: Now,
     pub actor: Arc<str>,
+    pub mint: Option<Mint>,
+    /// It applies a proposal, and so waits no more.
+    pub is_approved: bool,
     state: &'a State,
     pending: &'a mut Pending,
     pub(super) audit: Vec<AuditRecord>,
@@ -51,18 +59,80 @@ pub struct Write<'a> {
     positions: u32,
     /// Where its changes begin among the pending ones.
     start: usize,
+    review: Option<Review<'a>>,
+    is_dry_run: bool,
 }
 
 impl<'a> Write<'a> {
     pub(super) fn new(state: &'a State, pending: &'a mut Pending, revision: u64, actor: Arc<str>, now: Now) -> Self {
         let start = pending.changes.len();
-        Self { revision, now, actor, state, pending, audit: Vec::new(), issued: Vec::new(), positions: 0, start }
+        Self {
+            revision,
+            now,
+            actor,
+            mint: None,
+            is_approved: false,
+            state,
+            pending,
+            audit: Vec::new(),
+            issued: Vec::new(),
+            positions: 0,
+            start,
+            review: None,
+            is_dry_run: false,
+        }
     }
 
-    /// Takes back all that this write has done, for a dry run.
+    /// Runs `make`, and then holds what it did against the actor's roles and the need for approval. The outer error
+    /// voids the write. The inner one is the answer to a write that has become a proposal, and must be committed.
+    pub(super) fn carry_out<T>(
+        &mut self,
+        actor: &Actor,
+        make: impl FnOnce(&mut Write<'_>) -> Result<T, Status>,
+    ) -> Result<Result<T, Status>, Status> {
+        let caller = actor.administrator.as_ref();
+        self.review = caller.map(|caller| Review::of(self.state, caller, self.now)).transpose()?;
+        let made = make(self)?;
+        self.check()?;
+        let may_wait = self.state.approvals.rule.is_some() && !self.is_approved && !self.is_dry_run;
+        if let Some(mut review) = self.review.take().filter(|review| may_wait || !review.rights.is_everything()) {
+            let (changes, peer) = (self.changes(), caller.and_then(|caller| caller.peer.as_ref()));
+            review.check(&changes)?;
+            if may_wait && let Some(answer) = approvals::gate(self, &review, peer, &changes)? {
+                return Ok(Err(answer));
+            }
+        }
+        if self.is_dry_run {
+            self.take_back();
+        }
+        Ok(Ok(made))
+    }
+
+    /// Makes it a dry run: it is judged as any other, and then nothing of it is kept.
     pub fn discard(&mut self) {
+        self.is_dry_run = true;
+    }
+
+    /// Undoes all that this write has done so far.
+    pub fn take_back(&mut self) {
         self.pending.truncate(self.start);
         (self.audit, self.issued) = Default::default();
+    }
+
+    /// All that it has done so far, with each record once.
+    pub fn changes(&self) -> Changes {
+        let is_last = |(index, change): &(usize, &Change)| {
+            self.pending.latest.get(&change.kind).and_then(|latest| latest.get(&change.key)) == Some(index)
+        };
+        let last = self.pending.changes.iter().enumerate().skip(self.start).filter(is_last);
+        let differences =
+            last.filter_map(|(_, one)| Difference::of(self.state, one.kind, one.key.clone(), one.record.clone()));
+        Changes::new(differences.collect(), self.mint.clone())
+    }
+
+    /// The caller's rights, for asking ahead about one item of many. `None` for the server's and nodes' writes.
+    pub fn review(&mut self) -> Option<&mut Review<'a>> {
+        self.review.as_mut()
     }
 
     /// A record that the store can't index must not fail the other writes of its commit.

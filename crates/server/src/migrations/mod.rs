@@ -19,7 +19,11 @@ pub use receivers::ReceiverRecord;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use crate::{Context, log::Write, state::State};
+use crate::{
+    Context,
+    log::{Actor, Write},
+    state::State,
+};
 
 /// It is never deleted, so that a retired one's evidence stays and its name is not given again.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -28,7 +32,7 @@ pub struct MigrationRecord {
     pub migration: Migration,
     pub audience: String,
     pub principal: SpiffeId,
-    attributes: Attributes,
+    pub attributes: Attributes,
     /// Left out of the audit trail.
     remnant: Option<Remnant>,
     created_revision: u64,
@@ -112,7 +116,7 @@ fn unretired(state: &State, name: &str) -> Result<MigrationRecord, Status> {
 /// One request of an operator.
 pub struct Operation<'a> {
     pub context: &'a Context,
-    pub actor: Arc<str>,
+    pub actor: Actor,
     pub name: String,
     /// For each wait for receivers.
     pub timeout: Duration,

@@ -12,7 +12,7 @@ use tonic::Status;
 
 use crate::{
     Context, entries,
-    log::Write,
+    log::{Actor, Write},
     state::{JoinToken, Node, Stored, TOKEN_ALIAS_SELECTOR},
 };
 
@@ -68,7 +68,7 @@ impl Context {
     /// An invite for one node. Its token, unlike those of SPIRE's API, is no part of the node's ID.
     pub async fn invite(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         alias: SpiffeId,
         ttl: u32,
         address: &str,

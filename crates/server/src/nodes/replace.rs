@@ -8,7 +8,7 @@ use tonic::Status;
 
 use crate::{
     Context,
-    log::Write,
+    log::{Actor, Write},
     state::{JoinToken, Node, Standing},
 };
 
@@ -25,7 +25,7 @@ pub(super) fn inherited_selectors(write: &Write<'_>, token: &JoinToken) -> Resul
 impl Context {
     pub async fn invite_replacement_for(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         node_id: SpiffeId,
         ttl: u32,
         address: &str,

@@ -13,6 +13,7 @@ use tonic::Status;
 
 use crate::{
     Context, entries,
+    log::Actor,
     replicas::Presence,
     state::{Node, Standing, State},
 };
@@ -54,7 +55,7 @@ impl Context {
         serving(state).map(describe).collect()
     }
 
-    pub async fn drill(&self, actor: Arc<str>, timeout: Duration) -> Result<v1::DrillResult, Status> {
+    pub async fn drill(&self, actor: Actor, timeout: Duration) -> Result<v1::DrillResult, Status> {
         let path = format!("/spire/drill/{}", entries::new_id(clock::now().unix_millis));
         let id = SpiffeId::from_parts(self.settings.domain.as_str(), &path)
             .map_err(|error| Invalid::new("drill ID", error))?;

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Context,
-    log::Write,
+    log::{Actor, Write},
     state::{Purpose, SealedKey, State},
 };
 
@@ -172,7 +172,7 @@ impl Context {
     }
 
     /// Makes the next key, and stores and publishes it in one commit. `Aborted` if the ring has moved meanwhile.
-    pub async fn start_rotation(&self, actor: Arc<str>, order: Order) -> Result<(), Status> {
+    pub async fn start_rotation(&self, actor: Actor, order: Order) -> Result<(), Status> {
         let (seen, old) = {
             let state = self.log.state();
             order.try_on(&state, Moment { revision: state.revision, unix: clock::now().unix() })?;
@@ -201,7 +201,7 @@ impl Context {
 
     async fn commit_start(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         order: Order,
         (seen, old): (Ring, Arc<SealedKey>),
         new: Option<(SealedKey, Predecessor)>,
@@ -240,7 +240,7 @@ impl Context {
     /// Changes a ring, if `edit` says that it has. True if so.
     pub async fn edit_ring(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         purpose: Purpose,
         edit: impl FnOnce(&mut Ring, &State, Moment) -> Result<bool, Status> + Send + 'static,
     ) -> Result<bool, Status> {

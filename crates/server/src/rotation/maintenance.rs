@@ -6,7 +6,7 @@ use bonafide_proto::{convert::Invalid, v1};
 use tonic::Status;
 
 use super::locks::{self, Lock, Scope};
-use crate::Context;
+use crate::{Context, log::Actor};
 
 const TTL_SECONDS: RangeInclusive<u32> = 1..=3600;
 const MAX_TEXT_BYTES: usize = 255;
@@ -24,7 +24,7 @@ fn lock_id(lease: &v1::Maintenance) -> Result<String, Invalid> {
 
 impl Context {
     /// Takes a lease, or renews it.
-    pub async fn hold_lease(&self, actor: Arc<str>, lease: v1::Maintenance) -> Result<(), Status> {
+    pub async fn hold_lease(&self, actor: Actor, lease: v1::Maintenance) -> Result<(), Status> {
         let id: Arc<str> = lock_id(&lease)?.into();
         if !TTL_SECONDS.contains(&lease.ttl) {
             return Err(Invalid::new("lease", "it lasts from 1s to 1h").into());
@@ -50,7 +50,7 @@ impl Context {
         write.await
     }
 
-    pub async fn end_lease(&self, actor: Arc<str>, lease: &v1::Maintenance) -> Result<(), Status> {
+    pub async fn end_lease(&self, actor: Actor, lease: &v1::Maintenance) -> Result<(), Status> {
         let id = lock_id(lease)?;
         let write = self.log.write_alone(actor, move |write, state| {
             if let Some(held) = state.locks.get(id.as_str()) {

@@ -86,6 +86,7 @@ pub struct Entries {
     /// Node aliases, each under its first selector.
     aliases: HashMap<Selector, InOrder>,
     by_expiry: BTreeSet<(i64, Arc<str>)>,
+    admins: InOrder,
 }
 
 fn remove_from<K: Eq + Hash>(index: &mut HashMap<K, InOrder>, key: &K, entry: &Entry) {
@@ -149,6 +150,9 @@ impl Entries {
         if let Some(first) = entry.selectors.first().filter(|_| entry.is_node_alias()) {
             self.aliases.entry(first.clone()).or_default().replace(ByPosition(entry.clone()));
         }
+        if entry.admin {
+            self.admins.replace(ByPosition(entry.clone()));
+        }
         if entry.expires_at != 0 {
             self.by_expiry.insert((entry.expires_at, entry.id.clone()));
         }
@@ -157,6 +161,7 @@ impl Entries {
     pub fn remove(&mut self, id: &str) {
         let Some(ById(entry)) = self.by_id.take(id) else { return };
         self.in_order.remove(&entry.position);
+        self.admins.remove(&entry.position);
         self.by_name.remove(&self.name(&entry));
         remove_from(&mut self.by_parent, &entry.parent, &entry);
         if let Some(first) = entry.selectors.first().filter(|_| entry.is_node_alias()) {
@@ -187,6 +192,10 @@ impl Entries {
     /// Oldest first.
     pub fn children(&self, parent: &SpiffeId, start_after: Option<Position>) -> impl Iterator<Item = &Arc<Entry>> {
         self.by_parent.get(parent).into_iter().flat_map(move |entries| after(entries, start_after))
+    }
+
+    pub fn admins(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        after(&self.admins, None)
     }
 
     pub fn has_children(&self, parent: &SpiffeId) -> bool {

@@ -9,6 +9,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::{PolicyHead, PolicyVersion, State, version_key};
+use crate::approvals::{ApprovalRule, Proposal};
 use crate::broker::BrokerRule;
 pub use crate::custody::SealedKey;
 use crate::federation::EdgeRecord;
@@ -17,6 +18,7 @@ use crate::ksa::{Cluster, Renewals, Survey};
 use crate::log::Lineage;
 use crate::migrations::{MigrationRecord, ReceiverRecord, StoredSecret};
 use crate::nodes::FirstUse;
+use crate::roles::Grant;
 use crate::rotation::{KeyRing, locks::Lock};
 
 /// The domain's name and counters. There is one.
@@ -239,6 +241,13 @@ macro_rules! records {
                 }
             }
 
+            pub fn find(state: &State, kind: u8, key: &str) -> Option<Self> {
+                match kind {
+                    $($kind => <$type as Stored>::find(state, key).cloned().map(Self::$type),)*
+                    _ => None,
+                }
+            }
+
             pub fn decode(kind: u8, key: &str, bytes: &[u8]) -> anyhow::Result<Self> {
                 let decode = || Ok(match kind {
                     $($kind => Self::$type(Arc::new(decode!($encoding, bytes))),)*
@@ -296,5 +305,8 @@ records! {
     10: PolicyHead as json, |head| head.audience.as_str().into(), |state, audience| state.policies.get(audience);
     11: PolicyVersion as json, |one| version_key(&one.audience, one.version).into(), |state, key| state.policy_versions.get(key);
     16: KeyRing as json, |keys| keys.purpose.name().into(), |state, purpose| state.rings.get(purpose);
+    50: Grant as json, |grant| Grant::key_of(&grant.holder, grant.role).into(), |state, key| state.grants.get(key);
+    51: ApprovalRule as json, |_| "".into(), |state, _| state.approvals.rule.as_ref();
+    52: Proposal as [Proposal], |one| one.shown.id.as_str().into(), |state, id| state.approvals.proposals.get(id);
     17: Lock as json, |lock| lock.id.clone(), |state, id| state.locks.get(id);
 }

@@ -94,17 +94,20 @@ impl Api {
 #[tonic::async_trait]
 impl Agent for Api {
     async fn count_agents(&self, request: Request<pb::CountAgentsRequest>) -> Reply<pb::CountAgentsResponse> {
-        let filter = Filter::new(request.into_inner().filter)?;
-        reply(pb::CountAgentsResponse {
-            count: count(self.log.state().nodes.listed("").filter(|node| filter.accepts(node)).count()),
-        })
+        let rights = Caller::of(&request)?.rights().clone();
+        let (filter, state) = (Filter::new(request.into_inner().filter)?, self.log.state());
+        let found =
+            state.nodes.listed("").filter(|node| filter.accepts(node) && rights.sees_node(&state, node)).count();
+        reply(pb::CountAgentsResponse { count: count(found) })
     }
 
     async fn list_agents(&self, request: Request<pb::ListAgentsRequest>) -> Reply<pb::ListAgentsResponse> {
-        let request = request.into_inner();
+        let (rights, request) = (Caller::of(&request)?.rights().clone(), request.into_inner());
         let (filter, state) = (Filter::new(request.filter)?, self.log.state());
-        let nodes =
-            state.nodes.listed(start_after(request.page_size, &request.page_token)).filter(|node| filter.accepts(node));
+        let nodes = state
+            .nodes
+            .listed(start_after(request.page_size, &request.page_token))
+            .filter(|node| filter.accepts(node) && rights.sees_node(&state, node));
         let (nodes, next_page_token) =
             page(nodes.cloned(), request.page_size, |node| node_bytes(node), |node: &Arc<Node>| node.id.to_string())?;
         drop(state);
@@ -114,7 +117,9 @@ impl Agent for Api {
 
     async fn get_agent(&self, request: Request<pb::GetAgentRequest>) -> Reply<types::Agent> {
         let (id, mask) = (self.agent_id(request.get_ref().id.as_ref())?, request.get_ref().output_mask);
-        reply(message(nodes::listed(&self.log.state(), &id)?, mask.as_ref()))
+        let (rights, state) = (Caller::of(&request)?.rights(), self.log.state());
+        let node = Some(nodes::listed(&state, &id)?).filter(|node| rights.sees_node(&state, node));
+        reply(message(node.ok_or_else(|| Status::not_found("agent not found"))?, mask.as_ref()))
     }
 
     async fn delete_agent(&self, request: Request<pb::DeleteAgentRequest>) -> Reply<()> {

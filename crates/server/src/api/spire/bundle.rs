@@ -22,7 +22,7 @@ use crate::{
     api::{Api, Reply, batch::reply_batch, check_batch, reply},
     entries,
     federation::{self, EdgeRecord},
-    log::Write,
+    log::{Actor, Write},
     rotation::stragglers,
     state::{Partner, State},
 };
@@ -128,7 +128,7 @@ fn append(write: &mut Write<'_>, state: &State, added: Bundle) -> Result<Arc<Bun
 impl Api {
     async fn put_bundles(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         how: Put,
         bundles: Vec<types::Bundle>,
         mask: Option<types::BundleMask>,
@@ -149,8 +149,10 @@ impl Api {
 
 #[tonic::async_trait]
 impl bundle_server::Bundle for Api {
-    async fn count_bundles(&self, _: Request<pb::CountBundlesRequest>) -> Reply<pb::CountBundlesResponse> {
-        reply(pb::CountBundlesResponse { count: count(self.log.state().partners.len() + 1) })
+    async fn count_bundles(&self, request: Request<pb::CountBundlesRequest>) -> Reply<pb::CountBundlesResponse> {
+        let rights = Caller::of(&request)?.rights();
+        let foreign = self.log.state().partners.values().filter(|one| rights.sees_domain(&one.domain)).count();
+        reply(pb::CountBundlesResponse { count: count(foreign + 1) })
     }
 
     async fn get_bundle(&self, request: Request<pb::GetBundleRequest>) -> Reply<types::Bundle> {
@@ -175,9 +177,10 @@ impl bundle_server::Bundle for Api {
         &self,
         request: Request<pb::ListFederatedBundlesRequest>,
     ) -> Reply<pb::ListFederatedBundlesResponse> {
-        let (request, state) = (request.into_inner(), self.log.state());
+        let (rights, request, state) = (Caller::of(&request)?.rights(), request.get_ref(), self.log.state());
         let rest = (Bound::Excluded(start_after(request.page_size, &request.page_token)), Bound::Unbounded);
         let partners = state.partners.range::<str, _>(rest).map(|(_, partner)| partner);
+        let partners = partners.filter(|partner| rights.sees_domain(&partner.domain));
         let (found, next_page_token) =
             page(partners, request.page_size, |one| one.bundle.encoded_bytes(), |one| one.domain.to_string())?;
         let bundles =
@@ -189,8 +192,11 @@ impl bundle_server::Bundle for Api {
         let domain = foreign_domain(&self.settings.domain, &request.get_ref().trust_domain)?;
         let trust = self.log.state().trust_for_callers().clone();
         // SPIRE's agents know nothing of age, so an expired bundle is withdrawn from them here.
-        let withdrawn = Caller::of(&request)?.node().is_ok()
-            && trust.freshness(domain.as_str(), clock::now()) == Freshness::Expired;
+        let caller = Caller::of(&request)?;
+        let withdrawn = match caller.node() {
+            Ok(_) => trust.freshness(domain.as_str(), clock::now()) == Freshness::Expired,
+            Err(_) => !caller.rights().sees_domain(&domain),
+        };
         let held = trust.foreign.get(&domain).filter(|_| !withdrawn).ok_or_else(not_found)?;
         reply(bundle_message(&domain, &held.bundle, request.get_ref().output_mask.as_ref()))
     }

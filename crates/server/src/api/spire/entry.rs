@@ -61,18 +61,20 @@ fn result(outcome: Result<Arc<Entry>, Status>, mask: Option<&types::EntryMask>) 
 #[tonic::async_trait]
 impl entry_server::Entry for Api {
     async fn count_entries(&self, request: Request<pb::CountEntriesRequest>) -> Reply<pb::CountEntriesResponse> {
-        let filter = filter(&self.settings.domain, request.into_inner().filter)?;
-        reply(pb::CountEntriesResponse { count: count(filter.apply(&self.log.state(), None).count()) })
+        let rights = Caller::of(&request)?.rights().clone();
+        let (filter, state) = (filter(&self.settings.domain, request.into_inner().filter)?, self.log.state());
+        let found = filter.apply(&state, None).filter(|entry| rights.sees_entry(&state, entry)).count();
+        reply(pb::CountEntriesResponse { count: count(found) })
     }
 
     async fn list_entries(&self, request: Request<pb::ListEntriesRequest>) -> Reply<EntryPage> {
-        let request = request.into_inner();
+        let (rights, request) = (Caller::of(&request)?.rights().clone(), request.into_inner());
         let filter = filter(&self.settings.domain, request.filter)?;
         let start = entries::parse_page_token(start_after(request.page_size, &request.page_token))?;
         let (found, next_page_token) = {
             let state = self.log.state();
             page(
-                filter.apply(&state, start).cloned(),
+                filter.apply(&state, start).filter(|entry| rights.sees_entry(&state, entry)).cloned(),
                 request.page_size,
                 |entry| entry_bytes(entry),
                 |entry| entries::page_token(entry),
@@ -82,8 +84,9 @@ impl entry_server::Entry for Api {
     }
 
     async fn get_entry(&self, request: Request<pb::GetEntryRequest>) -> Reply<types::Entry> {
-        let request = request.into_inner();
-        let entry = find_plain(&request.id, self.log.state().entries.get(&request.id).cloned())?;
+        let (rights, request, state) = (Caller::of(&request)?.rights(), request.get_ref(), self.log.state());
+        let found = state.entries.get(&request.id).filter(|entry| rights.sees_entry(&state, entry));
+        let entry = find_plain(&request.id, found.cloned())?;
         reply(entry_message(&entry, request.output_mask.as_ref()))
     }
 

@@ -1,7 +1,7 @@
 //! SPIRE's LocalAuthority service, over our rotations: Prepare publishes, Activate starts the rest, and Taint and
 //! Revoke hurry it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use bonafide_ca::rotation::{Kind, Ring, Rotation, Step, Version};
 use bonafide_core::{PublicKey, x509};
@@ -15,6 +15,7 @@ use x509_parser::prelude::ParsedExtension;
 use crate::{
     access::Caller,
     api::{Api, Reply, reply},
+    log::Actor,
     rotation::{Order, Predecessor, ring_of},
     state::Purpose,
 };
@@ -43,7 +44,7 @@ fn unexpected(id: &str) -> Status {
     Status::invalid_argument(if id.is_empty() { "no authority ID provided" } else { "unexpected authority ID" })
 }
 
-fn actor_and_id(request: Request<Named>) -> Result<(Arc<str>, String), Status> {
+fn actor_and_id(request: Request<Named>) -> Result<(Actor, String), Status> {
     Ok((Caller::of(&request)?.admin()?, request.into_inner().authority_id))
 }
 

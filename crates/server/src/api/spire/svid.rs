@@ -15,6 +15,7 @@ use crate::{
     access::Caller,
     api::{Api, Reply, batch::reply_batch, reply},
     issue::{IssuedJwt, IssuedX509, Permit, X509Order, verify_request},
+    log::Mint,
 };
 
 fn x509_message(issued: IssuedX509) -> types::X509svid {
@@ -34,10 +35,14 @@ impl Api {
         id: SpiffeId,
         dns_names: Vec<String>,
         ttl: i32,
+        audiences: &[String],
     ) -> Result<Permit, Status> {
         check_workload_id(&id, &self.settings.domain).map_err(|error| Invalid::new("SPIFFE ID", error))?;
+        let terms = format!("{action}, ttl {ttl}, audiences {audiences:?}");
+        let mint = Mint { id: id.clone(), dns_names: dns_names.clone(), terms };
         let permit = self.permit_for_id(id.clone(), dns_names, ttl.try_into().unwrap_or(0))?;
         let audit = self.log.write(caller.admin()?, move |write| {
+            write.mint = Some(mint);
             write.audit(action, id, Vec::new());
             Ok(())
         });
@@ -52,15 +57,17 @@ impl Svid for Api {
         let csr = verify_request(&request.get_ref().csr)?;
         let (id, dns_names) = csr.names().map_err(|error| Status::invalid_argument(error.to_string()))?;
         let key = csr.into_key();
-        let permit =
-            self.permit_to_mint(Caller::of(&request)?, "svid.mint_x509", id, dns_names, request.get_ref().ttl).await?;
+        let permit = self
+            .permit_to_mint(Caller::of(&request)?, "svid.mint_x509", id, dns_names, request.get_ref().ttl, &[])
+            .await?;
         reply(pb::MintX509svidResponse { svid: Some(x509_message(self.issue_x509(permit, &key).await?)) })
     }
 
     async fn mint_jwtsvid(&self, request: Request<pb::MintJwtsvidRequest>) -> Reply<pb::MintJwtsvidResponse> {
         let pb::MintJwtsvidRequest { id, audience, ttl } = request.get_ref();
         let id = spire::id("SPIFFE ID", id.as_ref())?;
-        let permit = self.permit_to_mint(Caller::of(&request)?, "svid.mint_jwt", id, Vec::new(), *ttl).await?;
+        let permit =
+            self.permit_to_mint(Caller::of(&request)?, "svid.mint_jwt", id, Vec::new(), *ttl, audience).await?;
         reply(pb::MintJwtsvidResponse { svid: Some(jwt_message(self.issue_jwt(permit, audience).await?)) })
     }
 

@@ -23,7 +23,7 @@ use crate::{
     access::Caller,
     api::{Api, Reply, batch::reply_batch, check_batch, reply},
     federation::{self, EdgeRecord, Profile, Source},
-    log::Write,
+    log::{Actor, Write},
     state::{Partner, State},
 };
 
@@ -102,7 +102,7 @@ fn put(
 impl Api {
     async fn put_relationships(
         &self,
-        actor: Arc<str>,
+        actor: Actor,
         given: Vec<Relationship>,
         update: Option<Mask>,
         output: Option<Mask>,
@@ -126,9 +126,12 @@ impl Api {
 #[tonic::async_trait]
 impl trust_domain_server::TrustDomain for Api {
     async fn list_federation_relationships(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
-        let (request, state) = (request.into_inner(), self.log.state());
+        let (rights, request, state) = (Caller::of(&request)?.rights(), request.get_ref(), self.log.state());
         let rest = (Bound::Excluded(start_after(request.page_size, &request.page_token)), Bound::Unbounded);
-        let edges = state.edges.range::<str, _>(rest).filter(|(_, edge)| edge.source.is_some());
+        let edges = state
+            .edges
+            .range::<str, _>(rest)
+            .filter(|(_, edge)| edge.source.is_some() && rights.sees_domain(&edge.domain));
         let edges = edges.map(|(name, edge)| (edge, state.partners.get(name)));
         let (found, next_page_token) = page(
             edges,
@@ -142,10 +145,11 @@ impl trust_domain_server::TrustDomain for Api {
 
     async fn get_federation_relationship(&self, request: Request<pb::GetRequest>) -> Reply<Relationship> {
         let domain: TrustDomain = parse("trust domain", &request.get_ref().trust_domain)?;
-        let (name, state) = (domain.as_str(), self.log.state());
+        let (name, rights, state) = (domain.as_str(), Caller::of(&request)?.rights(), self.log.state());
         let found = state
             .edges
             .get(name)
+            .filter(|_| rights.sees_domain(&domain))
             .and_then(|edge| message(edge, state.partners.get(name), request.get_ref().output_mask));
         reply(found.ok_or_else(not_found)?)
     }
@@ -190,6 +194,10 @@ impl trust_domain_server::TrustDomain for Api {
     }
 
     async fn refresh_bundle(&self, request: Request<pb::RefreshBundleRequest>) -> Reply<()> {
-        reply(self.refresh_partner(&parse("trust domain", &request.get_ref().trust_domain)?).await?)
+        let domain: TrustDomain = parse("trust domain", &request.get_ref().trust_domain)?;
+        if !Caller::of(&request)?.rights().sees_domain(&domain) {
+            return Err(not_found());
+        }
+        reply(self.refresh_partner(&domain).await?)
     }
 }
