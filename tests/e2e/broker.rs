@@ -179,6 +179,21 @@ async fn what_is_printed_for_one_rule_suits_a_role_that_has_two() {
 }
 
 #[tokio::test]
+async fn one_caller_can_add_only_so_much_to_the_audit_trail() {
+    let broker = Broker::start("--broker-rate 2").await;
+    let svid = app_on(&broker.server, "").await.fetch_jwt(&broker.issuer).await.unwrap();
+    broker.rule("reports", &format!("--role {ROLE} --id spiffe://a.test/app")).await;
+    for _ in 0..2 {
+        broker.token(&svid).await.unwrap();
+    }
+    for _ in 0..5 {
+        refused(broker.token(&svid).await, "has had its 2 tokens");
+    }
+    assert_eq!(audited(&broker.server, "broker.e"), ["broker.exchange"; 2]);
+    assert_eq!(audited(&broker.server, "broker.r"), ["broker.refuse"]);
+}
+
+#[tokio::test]
 async fn no_token_leaves_without_its_audit_record() {
     let broker = Broker::start("").await;
     let svid = app_on(&broker.server, "").await.fetch_jwt(&broker.issuer).await.unwrap();

@@ -3,6 +3,7 @@
 
 mod agent;
 mod apply;
+mod audit;
 mod broker;
 mod commands;
 mod conformance;

@@ -363,3 +363,23 @@ fn the_audit_trail_is_one_chain_whoever_writes_it() {
     store.load_except(&[1], note).unwrap();
     assert_eq!(kinds, [9]);
 }
+
+#[test]
+fn the_audit_trail_is_read_backwards_and_pruned_from_its_beginning() {
+    let database = Database::new();
+    let (mut store, mut position) = (database.open(), START());
+    let (reader, mut appended) = (store.ledger_reader(), store.ledger_reader().audit_appended());
+    for _ in 0..5 {
+        appended.mark_unchanged();
+        position = commit(&mut store, position, vec![change("a", Some("1"))]);
+        assert!(appended.has_changed().unwrap());
+    }
+    assert!(!store.prune_audit(2).unwrap());
+    let mut seen = Vec::new();
+    let note = |row: bonafide_store::AuditRow| {
+        seen.push(row.sequence);
+        std::ops::ControlFlow::Continue(())
+    };
+    reader.audit_before(5, note).unwrap();
+    assert_eq!(seen, [4, 3]);
+}
