@@ -140,7 +140,7 @@ def proxy(agent: Agent, site: Site) -> Daemon:
         ]
         [[outbound]]
         listen = "127.0.0.1:{OUTBOUND_PORT}"
-        connect = "127.0.0.1:{PROXY_PORT}"
+        upstream = "127.0.0.1:{PROXY_PORT}"
         server_id = "{own_id}"
         """
     return Daemon(agent.sandbox, "proxy", "--config", agent.sandbox.write("proxy.toml", config), env=site.settings())

@@ -6,10 +6,7 @@ use bonafide_proto::v1::{self, audit_server::Audit};
 use tonic::{Request, Status};
 
 use super::{Api, Replies, Reply, reply};
-use crate::{
-    access::{self, Caller},
-    audit::Filter,
-};
+use crate::{access::Caller, audit::Filter};
 
 /// A follower of a busy trail gets pages, and not a read for each commit.
 const FOLLOW_SPACING: Duration = Duration::from_millis(100);
@@ -23,20 +20,16 @@ impl Audit for Api {
     type ReadAuditStream = Replies<v1::AuditPage>;
 
     async fn read_audit(&self, request: Request<v1::ReadAuditRequest>) -> Reply<Self::ReadAuditStream> {
-        let (context, connection) = (self.0.clone(), Caller::of(&request)?.connection.clone());
-        let listed =
-            access::look_up(access::AUDIT, "ReadAudit").ok_or_else(|| Status::internal("the call has no rule"))?;
+        let (context, caller) = (self.0.clone(), Caller::of(&request)?.clone());
         let busy = |_| Status::resource_exhausted("too many readers are following the audit trail");
         let place = self.trail.streams.clone().try_acquire_owned().map_err(busy)?;
         let v1::ReadAuditRequest { filter, mut after, follow, raw } = request.into_inner();
         let (filter, mut appended) = (Filter(filter.unwrap_or_default()), self.ledger.audit_appended());
-        reply(Box::pin(async_stream::try_stream! {
+        let pages: Self::ReadAuditStream = Box::pin(async_stream::try_stream! {
             let _held_with_the_stream = place;
             loop {
                 appended.mark_unchanged();
                 let (records, has_more) = context.audit_after(&mut after, filter.clone(), raw).await?;
-                // Rights that were withdrawn meanwhile end the stream.
-                context.authorize(listed.rule, connection.clone())?;
                 if !records.is_empty() {
                     yield v1::AuditPage { records, ..v1::AuditPage::default() };
                 }
@@ -53,7 +46,8 @@ impl Audit for Api {
                 };
                 goes_on.then_some(()).ok_or_else(|| Status::unavailable("the server is shutting down"))?;
             }
-        }))
+        });
+        reply(self.while_allowed(&caller, pages))
     }
 
     async fn get_checkpoint(&self, _: Request<v1::GetCheckpointRequest>) -> Reply<v1::AuditCheckpoint> {
