@@ -1,6 +1,7 @@
 """Joining by evidence: with our agent and an invite without a token, or by the bare call."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 
 import grpc
 from cryptography import x509
@@ -72,19 +73,26 @@ def _fields(*values: bytes) -> bytes:
     )
 
 
-def present(server: Server, attestor: str, payload: bytes, times: int = 1) -> list[str]:
-    """Sends evidence as SPIRE's agent does, and returns each refusal, or "" for a join."""
+def present(server: Server, attestor: str, payload: bytes, times: int = 1, silence: int = 0) -> list[str]:
+    """Sends evidence as SPIRE's agent does, and returns each refusal, or "" for a join.
+
+    The call stays open for `silence` seconds, and answers no challenge.
+    """
     request = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(
         ec.generate_private_key(ec.SECP256R1()), SHA256()
     )
     message = _fields(_fields(_fields(attestor.encode(), payload), _fields(request.public_bytes(Encoding.DER))))
+
+    def messages() -> Iterator[bytes]:
+        yield message
+        time.sleep(silence)
 
     def outcome(channel: grpc.Channel) -> str:
         call: grpc.StreamUnaryMultiCallable[bytes, bytes] = channel.stream_unary(
             "/spire.api.server.agent.v1.Agent/AttestAgent"
         )
         try:
-            call(iter([message]), timeout=PATIENCE)
+            call(messages(), timeout=PATIENCE)
         except grpc.RpcError as refusal:
             return str(refusal)
         return ""

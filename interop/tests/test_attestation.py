@@ -1,17 +1,23 @@
 """Who gets an identity, with real users, groups and namespaces."""
 
+import base64
 import grp
 import hashlib
+import json
 import pwd
+import shutil
 import socket
+import ssl
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness.bonafide import Agent, Server, binary
+from harness import pki
+from harness.bonafide import Agent, Daemon, Server, binary
 from harness.clients import PERMISSION_DENIED, UNAVAILABLE, Client, ids
-from harness.sandbox import Process, Sandbox, Word, as_user
+from harness.evidence import present
+from harness.sandbox import Process, Sandbox, Word, as_user, eventually
 
 # Accounts that every Linux system has.
 ALICE, BOB = pwd.getpwnam("daemon"), pwd.getpwnam("nobody")
@@ -185,3 +191,53 @@ def test_a_connection_gains_nothing_when_its_process_runs_another_program(agent:
     with socket.socket(socket.AF_UNIX) as kept:
         answer = connect_as(agent, kept, BOB.pw_uid, *client.command, "x509").read()
     assert answer.get("status") in (PERMISSION_DENIED, UNAVAILABLE)
+
+
+def test_the_hash_is_of_the_running_image_whatever_its_name_and_its_file_become(sandbox: Sandbox, agent: Agent) -> None:
+    program = sandbox.share(Path(str(shutil.which("sleep"))), "a) R 1 (b")
+    running = f"unix:sha256:{hashlib.sha256(program.read_bytes()).hexdigest()}"
+    process = sandbox.start("sleeper", "bash", "-c", 'exec -a sleep "$0" infinity', program)
+    process.until(lambda: Path(f"/proc/{process.pid}/exe").resolve() == program, "its exec")
+    sandbox.write("another", "another program").replace(program)
+
+    explain: list[Word] = [binary(), "explain", "--socket", agent.socket, "--pid", process.pid, "--output", "json"]
+    assert {running, "unix:uid:0"} <= set(json.loads(sandbox.run(*explain))["selectors"])
+    process.kill()
+
+
+def test_failed_attestations_leave_no_descriptor_open(sandbox: Sandbox, server: Server) -> None:
+    agent = Agent(server, flags=["--max-hashed-mib", "0"])
+    client = Client.shared(sandbox, agent.socket)
+    agent.register("hashed", "unix:uid:0", f"unix:sha256:{'0' * 64}")
+    eventually(lambda: client.attempt("x509").get("status") == UNAVAILABLE, "the entry")
+
+    def descriptors() -> int:
+        return len(list(Path(f"/proc/{agent.process.pid}/fd").iterdir()))
+
+    before = descriptors()
+    for _ in range(10):
+        assert "--max-hashed-mib" in client.attempt("x509")["error"]
+        assert_denied(client.under(as_user(BOB.pw_uid)))
+    eventually(lambda: descriptors() <= before, "the descriptors to close")
+
+
+def test_no_key_file_is_open_to_others_under_a_lax_umask(sandbox: Sandbox, server: Server) -> None:
+    lax = ["sh", "-c", 'umask 0; exec "$@"', "sh"]
+    agent, written = Agent(server, wrapper=lax), sandbox.directory / "written"
+    Client.of("go", sandbox, agent.socket).wait_for(agent.register("web", "unix:uid:0"))
+    sandbox.run(*lax, binary(), "svid", "fetch", "x509", "--socket", agent.socket, "--write", written)
+    other = sandbox.directory / "other"
+    Daemon(sandbox, "server", "--trust-domain", "b.test", "--listen", "127.0.0.1:0", "--data-dir", other, wrapper=lax)
+
+    paths = [path for top in (sandbox.directory / "a.test-node", written, other) for path in (top, *top.rglob("*"))]
+    assert {"node.json", "key.pem", "kek", "bonafide.sqlite"} <= {path.name for path in paths}
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.slow("it waits out a challenge's 30 seconds")
+def test_a_challenge_that_is_not_answered_runs_out(sandbox: Sandbox) -> None:
+    root = pki.issue(sandbox, "root", "p256")
+    leaf = ssl.PEM_cert_to_DER_cert(pki.issue(sandbox, "host", "p256", root)[0].read_text())
+    payload = json.dumps({"certificates": [base64.b64encode(leaf).decode()]}).encode()
+    [refusal] = present(Server(sandbox, "--x509pop-ca", root[0]), "x509pop", payload, silence=50)
+    assert "did not go on in time" in refusal

@@ -137,3 +137,20 @@ def test_explain_misses_a_daemon_only_once_an_entry_needs_it(sandbox: Sandbox, s
             assert "absent.sock" in agent.process.until(problems, "a problem")[0]
         finally:
             contained.kill()
+
+
+def test_a_workloads_own_mounts_put_it_into_no_container(sandbox: Sandbox, server: Server) -> None:
+    with Host(sandbox) as host:
+        # Without a daemon, a caller that is taken for a container gets Unavailable.
+        agent = Agent(server, flags=["--docker-socket", sandbox.directory / "absent.sock"])
+        agent.register("web", f"docker:image_id:{IMAGE}")
+        root, client, container = agent.register("root", "unix:uid:0"), Client.of("go", sandbox, agent.socket), "f" * 64
+        client.wait_for(root)
+        assert client.under(host.in_cgroup(container)).attempt("x509").get("status") == UNAVAILABLE
+
+        # A mount table like a container's, and a cgroup file that says the same to whoever looks through it.
+        source = sandbox.directory / "docker/containers" / container
+        source.mkdir(parents=True)
+        (source / "cgroup").write_text(f"0::/docker/{container}\n")
+        mounts = 'mount --bind "$0" "$0"; mount --bind "$0/cgroup" /proc/$$/cgroup; exec "$@"'
+        assert ids(client.under(["unshare", "--mount", "sh", "-ec", mounts, source]).call("x509")) == [root]

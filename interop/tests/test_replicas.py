@@ -279,6 +279,34 @@ def test_a_failover_that_one_replica_misses_loses_no_revocation_unnoticed(
         assert "later-0" in replicas.start(0).admin("revoke", "list")
 
 
+def test_a_full_reload_takes_no_store_that_lacks_what_the_journal_has(postgres: Postgres) -> None:
+    with Replicas(postgres, "--revocation-bound", "10s", count=2) as replicas:
+        informed, unaware = replicas.servers
+        replicas.links[1].cut()
+        promote = standby(postgres)
+        for name in ("one", "two", "three"):
+            informed.admin("revoke", "id", informed.id(name))
+        replicas.links[0].cut()
+        promote()
+        replicas.links[1].mend()
+        unaware.admin("revoke", "id", unaware.id("later"))
+        postgres.sql("DELETE FROM bonafide_log WHERE revision < (SELECT max(revision) FROM bonafide_log)")
+
+        replicas.links[0].mend()
+        eventually(lambda: "has lost revision" in informed.admin("status"), "the refusal")
+        assert informed.id("three") in informed.admin("revoke", "list")
+        assert informed.id("three").encode() in (postgres.sandbox.directory / "replica-0/journal").read_bytes()
+
+
+def test_a_database_that_takes_no_writes_is_not_even_read(sandbox: Sandbox) -> None:
+    # A standby says the same of itself.
+    postgres = Postgres(sandbox, default_transaction_read_only="on")
+    flags = ("--trust-domain", "a.test", "--data-dir", sandbox.directory / "server", "--store", postgres.url)
+    refused = sandbox.attempt(binary(), "server", "--listen", "127.0.0.1:0", *flags)
+    assert refused.returncode == 1
+    assert "does not allow writes" in refused.stderr
+
+
 def test_agents_carry_on_after_a_failover_that_lost_only_entries(postgres: Postgres) -> None:
     with Replicas(postgres, count=1) as replicas:
         [server], agent = replicas.servers, replicas.agent("node")

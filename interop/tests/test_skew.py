@@ -7,11 +7,11 @@ from datetime import datetime
 
 import pytest
 
-from harness.bonafide import Agent, Daemon, Server
-from harness.clients import Client
+from harness.bonafide import Agent, Daemon, Server, binary
+from harness.clients import Client, ids
 from harness.clock import FakeClock
 from harness.federation import PARTNER, Origin, accept_offer, edge
-from harness.sandbox import Sandbox, eventually
+from harness.sandbox import Sandbox, Word, eventually
 
 HOUR = 3600
 # Heartbeats come at a tenth of it.
@@ -97,3 +97,38 @@ def test_a_jump_back_does_not_keep_an_agents_trust_fresh(sandbox: Sandbox) -> No
     # Longer than this test waits.
     clock.set(-240)
     assert "stale" in eventually(lambda: client.attempt("validate", "reports", token).get("error"), "a refusal")
+
+
+def test_a_jump_back_on_the_server_changes_the_order_of_no_entry_or_revocation(sandbox: Sandbox) -> None:
+    clock = FakeClock(sandbox, "server")
+    server = Server(sandbox, env=clock.env)
+    agent = Agent(server)
+    client, older = Client.of("go", sandbox, agent.socket), agent.register("older", "unix:uid:0")
+    client.wait_for(older)
+    token = client.call("jwt", "reports")["token"]
+
+    clock.set(-120)
+    newer = agent.register("newer", "unix:uid:0")
+    assert ids(client.wait_for(newer)) == [older, newer]
+    # By the server's clock, the token was issued after this.
+    server.admin("revoke", "id", older, "--reissue")
+    assert "revoked" in eventually(lambda: client.attempt("validate", "reports", token).get("error"), "a refusal")
+    client.call("validate", "reports", client.call("jwt", "reports")["token"])
+
+
+def test_a_node_key_renews_for_90_days_after_its_svid_has_ended_and_no_longer(sandbox: Sandbox) -> None:
+    clock, day = FakeClock(sandbox, "both"), 24 * HOUR
+    server = Server(sandbox, "--rotate-every", "2years", env=clock.env)
+    agent = Agent(server, env=clock.env)
+    flags: list[Word] = ["--data-dir", sandbox.directory / "a.test-node", "--socket", agent.socket]
+    agent.process.stop()
+    [before] = server.nodes()
+
+    clock.set(90 * day - HOUR)
+    Daemon(sandbox, "agent", *flags, env=clock.env).process.stop()
+    assert server.nodes()[0]["serial"] != before["serial"]
+
+    clock.set(180 * day + HOUR)
+    late = sandbox.start("agent", binary(), "agent", *flags, env=clock.env)
+    assert late.wait() == 1
+    assert "get a new invite" in late.log.read_text()

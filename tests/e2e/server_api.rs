@@ -483,3 +483,25 @@ async fn a_zero_negative_or_overflowing_lifetime_is_refused_or_bounded() {
         assert_eq!(lifetime(leaf(&mint(&server, "spiffe://a.test/web", ttl).await.unwrap())), expected, "{ttl}");
     }
 }
+
+#[tokio::test]
+async fn an_apply_that_began_before_its_callers_rights_were_withdrawn_changes_nothing() {
+    let server = Server::start("a.test", "").await;
+    let entry = server.create_entry("/operator", "/node", "--admin").await;
+    let operator = Remote::connect(&server, Some(&mint(&server, "spiffe://a.test/operator", 0).await.unwrap())).await;
+    let (parts, outgoing) = tokio::sync::mpsc::unbounded_channel();
+    let mut client = v1::declarations_client::DeclarationsClient::new(operator.channel.clone());
+    let withdraw = async {
+        // This call follows the other on their connection, so that one has been admitted.
+        call::<i32>(&operator.channel, COUNT_ENTRIES).await.unwrap();
+        server.admin(["entry", "update", &entry, "--clear", "admin"]).ok().await;
+        let finish = Some(v1::apply_request::Finish { prune: true, ..Default::default() });
+        parts.send(v1::ApplyRequest { finish, ..Default::default() }).unwrap();
+    };
+    let apply = client.apply(tokio_stream::wrappers::UnboundedReceiverStream::new(outgoing));
+    assert_eq!(
+        code(in_time("Apply", async { tokio::join!(apply, withdraw).0 }).await.map(drop)),
+        Code::PermissionDenied
+    );
+    server.admin(["entry", "show", &entry]).ok().await;
+}
