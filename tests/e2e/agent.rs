@@ -256,7 +256,7 @@ async fn trust_goes_stale_and_expires_behind_a_silent_link_and_recovers() {
     let (agent, relay) = server.relayed_agent("/node").await;
     let token = agent.fetch_jwt("api").await.unwrap();
     let mut receiver = TrustReceiver::new(clock::uptime());
-    let mut updates = LocalClient::with_interceptor(agent.channel().await, SecurityHeader)
+    let mut updates = LocalClient::new(agent.channel_with_header().await)
         .watch_trust(WatchTrustRequest {})
         .await
         .unwrap()

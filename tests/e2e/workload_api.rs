@@ -92,11 +92,7 @@ async fn every_call_needs_the_header_and_an_identity() {
         code(client.fetch_jwt_bundles(JwtBundlesRequest {}).await),
         code(node.agent.fetch_jwt("api").await),
         code(node.agent.validate_jwt("a.b.c", "api").await),
-        code(
-            LocalClient::with_interceptor(node.agent.channel().await, SecurityHeader)
-                .watch_trust(v1::WatchTrustRequest {})
-                .await,
-        ),
+        code(LocalClient::new(node.agent.channel_with_header().await).watch_trust(v1::WatchTrustRequest {}).await),
     ];
     assert_eq!(codes, [Code::PermissionDenied; 6]);
     assert_eq!(
@@ -274,7 +270,7 @@ async fn the_program_is_attested_by_path_and_hash_and_explain_says_what_is_missi
     let for_another_program = node.agent.workload("svid fetch x509").ok().await;
     assert!(for_another_program.contains("/by-gid") && !for_another_program.contains("/exact"));
 
-    let mut local = LocalClient::with_interceptor(node.agent.channel().await, SecurityHeader);
+    let mut local = LocalClient::new(node.agent.channel_with_header().await);
     let answer = local.explain(ExplainRequest { pid: std::process::id().cast_signed() }).await.unwrap().into_inner();
     assert!([path, hash, own_uid_selector()].iter().all(|one| answer.selectors.contains(one)), "{answer:?}");
     assert_eq!((answer.matches.len(), answer.nearest.len(), answer.problems.len()), (2, 1, 0), "{answer:?}");

@@ -55,9 +55,13 @@ pub trait Workload {
         Channel::unix(&self.socket()).await.unwrap()
     }
 
+    async fn channel_with_header(&self) -> InterceptedService<Channel, SecurityHeader> {
+        InterceptedService::new(self.channel().await, SecurityHeader)
+    }
+
     /// A client on a new connection.
     async fn client(&self) -> WorkloadClient {
-        SpiffeWorkloadApiClient::new(InterceptedService::new(self.channel().await, SecurityHeader))
+        SpiffeWorkloadApiClient::new(self.channel_with_header().await)
     }
 
     async fn x509_stream(&self) -> Result<Streaming<X509svidResponse>, Status> {

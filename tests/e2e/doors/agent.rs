@@ -109,10 +109,8 @@ async fn a_receiver_decides_only_under_its_own_entries() {
     let (agent, worker) = (&world.agent, world.partner("/payments/worker").await);
     let (svid, token) = (Shown::Svid(&worker.svid), Shown::Token(&worker.token));
     assert_eq!(agents_verdict(agent, svid, "/t/acme/billing").await, (403, "not_served".into()));
-    let mut rules = LocalClient::with_interceptor(agent.channel().await, SecurityHeader)
-        .watch_rules(WatchTrustRequest {})
-        .await
-        .unwrap();
+    let mut rules =
+        LocalClient::new(agent.channel_with_header().await).watch_rules(WatchTrustRequest {}).await.unwrap();
     let audiences = next_message(rules.get_mut()).await.unwrap().policies.unwrap().audiences;
     assert_eq!(audiences.iter().map(|one| &one.name).collect::<Vec<_>>(), ["empty-api", "ledger-api", API]);
     for shown in [svid, token] {

@@ -57,12 +57,9 @@ pub fn authorize_request(shown: Shown<'_>, path: &str) -> AuthorizeRequest {
 }
 
 pub async fn authorize(agent: &Agent, request: AuthorizeRequest) -> Result<AuthorizeResponse, Status> {
-    Ok(in_time(
-        "Authorize",
-        AuthorizerClient::with_interceptor(agent.channel().await, SecurityHeader).authorize(request),
-    )
-    .await?
-    .into_inner())
+    Ok(in_time("Authorize", AuthorizerClient::new(agent.channel_with_header().await).authorize(request))
+        .await?
+        .into_inner())
 }
 
 pub async fn plain_grpc(agent: &Agent, shown: Shown<'_>, path: &str) -> Verdict {

@@ -164,7 +164,7 @@ async fn an_identity_from_node_evidence_is_served_like_any_other() {
         DiscoveryRequest { resource_names: vec![ID.into()], type_url: SECRET_TYPE.into(), ..Default::default() };
     let secrets = SecretDiscoveryServiceClient::new(agent.channel().await).fetch_secrets(by_id).await.unwrap();
     assert_eq!(secrets.get_ref().resources.len(), 1);
-    let mut local = v1::local_client::LocalClient::with_interceptor(agent.channel().await, SecurityHeader);
+    let mut local = v1::local_client::LocalClient::new(agent.channel_with_header().await);
     let mut rules = local.watch_rules(v1::WatchTrustRequest {}).await.unwrap().into_inner();
     assert_eq!(next_message(&mut rules).await.unwrap().policies.unwrap().audiences.len(), 1);
     let explain = async || agent.workload(format!("explain --pid {}", agent.pid())).json().await;

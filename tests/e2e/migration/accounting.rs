@@ -141,7 +141,7 @@ async fn bad_input_is_named_and_only_a_receiver_of_the_audience_may_report() {
     migration.run("drill").await.fails(1, "no receiver serves api");
     migration.run("rollback --group none").await.fails(1, "has no group none");
 
-    let mut local = LocalClient::with_interceptor(dev.channel().await, SecurityHeader);
+    let mut local = LocalClient::new(dev.channel_with_header().await);
     for last in [false, true] {
         let report = CountsReport { migration: "key".into(), sequence: 1, last, ..CountsReport::default() };
         assert_eq!(local.report_counts(report).await.is_ok(), last);
