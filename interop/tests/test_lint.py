@@ -44,7 +44,12 @@ def test_rust() -> None:
 
 def test_shell() -> None:
     check(
-        peer("shellcheck") / "shellcheck", "install", "run", CHECKOUT / ".ci/run", CHECKOUT / "examples/federation/run"
+        peer("shellcheck") / "shellcheck",
+        "install",
+        "run",
+        CHECKOUT / ".ci/run",
+        CHECKOUT / "bench/layout",
+        CHECKOUT / "examples/federation/run",
     )
     check(
         peer("shellcheck") / "shellcheck", CHECKOUT / "deploy/deb/build", *(CHECKOUT / "deploy/deb/scripts").iterdir()
