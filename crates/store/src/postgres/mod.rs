@@ -15,7 +15,7 @@ use statements::{LOCK, SETTINGS, Statements};
 use tokio_postgres::{Client, Error, Row, types::ToSql};
 
 use crate::{
-    AuditHead, AuditRow, Beat, Change, FORMAT_VERSION, LedgerRow, Position, Present, Retention, StoreError,
+    AuditHead, AuditRow, Beat, Change, FORMAT_VERSION, LedgerRow, Notice, Position, Present, Retention, StoreError,
     backend::{Backend, Batch, EachRecord, PRUNE_STEP, Reader, Result, Tail, missing},
 };
 
