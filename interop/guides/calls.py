@@ -50,6 +50,7 @@ def proxy(reader: Reader) -> None:
 
 @follows("docs/envoy.md")
 def envoy(reader: Reader) -> None:
+    reader.check_tables("agent", "[[routes.")
     reader.domain("reports.partner", node="node")
     reader.add_to_path(peer("envoy"))
     reader.add_to_path(peer("grpcurl"))

@@ -23,6 +23,7 @@ def rotation(reader: Reader) -> None:
 
 @follows("docs/keys.md")
 def keys(reader: Reader) -> None:
+    reader.check_tables("server", "[keys]")
     reader.configure_server()
     reader.server()
     bundle = reader.sh("bonafide bundle show")

@@ -49,6 +49,7 @@ def agent(reader: Reader) -> None:
 
 @follows("docs/attestors.md")
 def attestors(reader: Reader) -> None:
+    reader.check_tables("server", "[attestors.")
     reader.server()
     reader.until("tpm2_createek")
     reader.stop("bonafide server")

@@ -185,6 +185,15 @@ class Reader(Terminal):
         listings = (block.text for block in manual.blocks(self.page) if block.language not in manual.SHELLS)
         return next(text for text in listings if words in text)
 
+    def check_tables(self, role: str, words: str) -> None:
+        """The daemon reads each TOML block with these words, and stops only for want of its required options."""
+        tables = [block.text for block in manual.blocks(self.page) if block.language == "toml" and words in block.text]
+        assert tables, f"{self.page} has no {words!r}"
+        for text in tables:
+            self.write("excerpt.toml", text)
+            complaint = self.attempt(f"bonafide {role} --config excerpt.toml").stderr
+            assert re.search("error: .*--(trust-domain|data-dir)", complaint), f"{text}{complaint}"
+
     def until(self, words: str) -> str:
         """Goes up to the next command or comment with these words, and returns all that was printed on the way."""
         assert any(words in command.text for command in self._ahead), f"{self.page} has no {words!r} ahead"

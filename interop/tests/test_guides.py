@@ -1,5 +1,6 @@
 """The manual's commands work as written, and its links lead somewhere."""
 
+import itertools
 import re
 
 import pytest
@@ -19,6 +20,9 @@ ELSEWHERE = {
 }
 # Generated from the code, with synopses in place of commands.
 WRITTEN = [page for page in manual.pages() if not page.startswith("docs/reference/")]
+# Their text names the flags of the benchmark, of the tests, or of SPIRE.
+OF_OTHER_PROGRAMS = {"docs/performance.md", "docs/spire.md", "interop/README.md"}
+FOREIGN_FLAG = re.compile("--service-account-")
 
 
 def followed_pages() -> list[object]:
@@ -82,6 +86,35 @@ def test_no_command_hides_in_another_kind_of_block() -> None:
         for block in manual.blocks(page):
             is_shell = block.language in ("bash", "shell", "zsh") or re.search(r"^(\$ )?bonafide ", block.text, re.M)
             assert block.language in manual.SHELLS or not is_shell, f"{page}: make this an sh block:\n{block.text}"
+
+
+def unknown_names(code: str, commands: set[str], flags: set[str]) -> list[str]:
+    """In a piece of inline code, which may leave out the program's name."""
+    words = code.removeprefix("bonafide ").split()
+    if not code.startswith(("bonafide ", "--")) and f"bonafide {words[0]}" not in commands:
+        return []
+    unknown = [flag for flag in re.findall(r"--\w[\w-]*", code) if flag not in flags and not FOREIGN_FLAG.match(flag)]
+    command = "bonafide"
+    for word in itertools.takewhile(re.compile("[a-z][a-z0-9-]*").fullmatch, words):
+        if not any(other.startswith(f"{command} ") for other in commands):
+            break
+        if (command := f"{command} {word}") not in commands:
+            unknown.append(command)
+    return unknown
+
+
+def test_the_text_names_only_commands_and_flags_that_exist(sandbox: Sandbox) -> None:
+    reference = sandbox.run(binary(), "manual")
+    commands = set(re.findall(r"^#+ `?(bonafide[\w -]*)", reference, re.MULTILINE))
+    flags = set(re.findall(r"--[\w-]+", reference))
+    assert unknown_names("node join --via X", commands, flags) == ["--via", "bonafide node join"]
+    unknown = [
+        f"{page}: {name}"
+        for page in sorted(set(WRITTEN) - OF_OTHER_PROGRAMS)
+        for code in re.findall(r"`\s*([^`\s][^`]*)`", manual.prose(page))
+        for name in unknown_names(code, commands, flags)
+    ]
+    assert not unknown, "\n".join(unknown)
 
 
 def test_links_lead_somewhere() -> None:
