@@ -13,9 +13,8 @@ from harness.tpm import Tpm
 
 @follows("README.md")
 def readme(reader: Reader) -> None:
-    reader.through("bonafide dev")
-    (dev,) = reader.lasting.values()
-    reader.sh(*re.findall(r"export .*", dev.log.read_text()))
+    reader.sh("bonafide dev")
+    reader.sh(*re.findall(r"export .*", reader.lasting["bonafide dev"].log.read_text()))
     assert "spiffe://dev.test/dev" in reader.through("svid validate")
     reader.through("revoke id")
     eventually(lambda: reader.attempt("bonafide svid fetch x509").returncode, "a refusal")
