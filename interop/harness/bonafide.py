@@ -61,12 +61,13 @@ class Server(Daemon):
         env: Mapping[str, Word] | None = None,
         name: str | None = None,
         listen: str = "127.0.0.1:0",
+        wrapper: Sequence[Word] = (),
     ) -> None:
         self.domain = domain
         directory = sandbox.directory / (name or domain)
         self.socket = directory / "admin.sock"
         flags = ("--trust-domain", domain, "--data-dir", directory, "--listen", listen, *flags)
-        super().__init__(sandbox, "server", *flags, env=env)
+        super().__init__(sandbox, "server", *flags, wrapper=wrapper, env=env)
         self.address: str = self.json("status")["listen_address"]
 
     def id(self, path: str) -> str:

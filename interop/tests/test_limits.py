@@ -1,0 +1,217 @@
+"""The sizes on the wire and the large limits of docs/limits.md, at their value and past it, with daemons under a cap."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value  # type: ignore[import-untyped]
+
+from harness import receiver
+from harness.bad_clients import Clients, Listener, capped, memory_mib
+from harness.bonafide import Server, binary
+from harness.listeners import FEDERATION_PORT, ISSUER, Deployment, call, channel, fetch, status_line
+from harness.sandbox import PATIENCE, Sandbox, Word
+
+KIB, MIB = 1 << 10, 1 << 20
+UNKNOWN_FIELD = 15
+# How much dearer the last quarter of a job may be than its first. Quadratic cost gives 7.
+MOST_GROWTH = 3
+
+
+def field(number: int, value: bytes | str | int) -> bytes:
+    if isinstance(value, int):
+        return bytes([number << 3]) + bytes(UInt64Value(value=value).SerializeToString()[1:])
+    content = value.encode() if isinstance(value, str) else value
+    return bytes([number << 3 | 2]) + bytes(BytesValue(value=content).SerializeToString()[1:])
+
+
+def padding(size: int) -> bytes:
+    """A message of this size, with nothing that its reader knows."""
+    return next(padded for head in range(2, 7) if len(padded := field(UNKNOWN_FIELD, bytes(size - head))) == size)
+
+
+def refusal(to: grpc.Channel, method: str, request: bytes) -> str:
+    try:
+        call(to, method, request)
+    except grpc.RpcError as error:
+        return f"{error.code().name}: {error.details()}"
+    return ""
+
+
+@pytest.fixture
+def deployment(sandbox: Sandbox) -> Iterator[Deployment]:
+    with receiver.service():
+        yield Deployment(sandbox)
+
+
+def test_a_message_is_read_up_to_its_limit(deployment: Deployment) -> None:
+    agent, signer = deployment.agent.socket, deployment.signer().address
+    assert isinstance(signer, Path)
+    for path, method, limit in [
+        (deployment.server.socket, "/spire.api.server.entry.v1.Entry/CountEntries", 4 * MIB),
+        (agent, "/SpiffeWorkloadAPI/FetchJWTSVID", 16 * KIB),
+        (agent, "/SpiffeWorkloadAPI/ValidateJWTSVID", 144 * KIB),
+        (agent, "/bonafide.v1.Authorizer/Authorize", 144 * KIB),
+        (agent, "/envoy.service.auth.v3.Authorization/Check", 256 * KIB),
+        (agent, "/envoy.service.secret.v3.SecretDiscoveryService/FetchSecrets", 256 * KIB),
+        (signer, "/v1.ExternalJWTSigner/Metadata", MIB),
+    ]:
+        with channel(path) as to:
+            assert refusal(to, method, padding(limit)) == refusal(to, method, b""), method
+            assert refusal(to, method, padding(limit + 1)).startswith("OUT_OF_RANGE"), method
+
+
+def test_a_name_and_a_token_are_read_up_to_their_limits(deployment: Deployment) -> None:
+    with channel(deployment.agent.socket) as to:
+        authorize = [field(3, receiver.AUDIENCE) + field(4, "a" * size) for size in (8 * KIB, 8 * KIB + 1)]
+        at, past = (refusal(to, "/bonafide.v1.Authorizer/Authorize", request) for request in authorize)
+        assert (at, "at most 8 KiB" in past) == ("", True)
+        validate = [field(1, "api") + field(2, "t" * size) for size in (128 * KIB, 128 * KIB + 1)]
+        at, past = (refusal(to, "/SpiffeWorkloadAPI/ValidateJWTSVID", request) for request in validate)
+        assert ("128 KiB" in at, "128 KiB" in past) == (False, True)
+
+
+def answer(listener: Listener, request: bytes) -> bytes:
+    with Clients(listener) as clients:
+        return status_line(clients.sending(request))[9:]
+
+
+def test_an_http_request_is_read_up_to_its_limits(deployment: Deployment) -> None:
+    federation, outbound = deployment.federation(), deployment.outbound()
+    inbound = Listener(outbound.daemon, receiver.PORT, outbound.speaks, outbound.serve, federation.tls)
+    for listener, limit in [
+        (federation, 16 * KIB),
+        (deployment.metrics(), 16 * KIB),
+        (deployment.forward_auth(), 32 * KIB),
+        (inbound, 64 * KIB),
+    ]:
+        usual = listener.speaks.calls(1)
+        at, past = (usual[:-2] + b"x: ".ljust(size - len(usual) - 2, b"x") + b"\r\n\r\n" for size in (limit, limit + 1))
+        assert (answer(listener, at), answer(listener, past)) == (answer(listener, usual), b"431"), limit
+
+    def get(target: str, headers: int = 0) -> bytes:
+        return f"GET {target} HTTP/1.1\r\nhost: localhost\r\n".encode() + b"x: x\r\n" * headers + b"\r\n"
+
+    assert [answer(federation, get("/?nonce=" + "n" * size)) for size in (128, 129)] == [b"200", b"400"]
+    long_paths = [get(receiver.REPORT.ljust(size, "1")) for size in (8 * KIB, 8 * KIB + 1)]
+    assert [answer(outbound, request) for request in long_paths] == [b"200", b"403"]
+    assert [answer(inbound, get("/", more)) == b"431" for more in (99, 100)] == [False, True]
+
+    for at_limit, past_limit, cause in [
+        ("a=".ljust(64 * KIB, "a"), "a=".ljust(64 * KIB + 1, "a"), "at most 64 KiB"),
+        (*("&".join(f"p{n}=a" for n in range(count)) for count in (32, 33)), "at most 32 parameters"),
+    ]:
+        with pytest.raises(AssertionError, match="grant_type"):
+            fetch(FEDERATION_PORT, "/broker/token", at_limit)
+        with pytest.raises(AssertionError, match=cause):
+            fetch(FEDERATION_PORT, "/broker/token", past_limit)
+
+
+def capped_server(sandbox: Sandbox) -> Server:
+    endpoint = ["--federation-listen", f"127.0.0.1:{FEDERATION_PORT}", "--broker-issuer", f"{ISSUER}/broker"]
+    return Server(sandbox, *endpoint, wrapper=capped(1024, 1024))
+
+
+def cpu_seconds(server: Server) -> float:
+    user, system = Path(f"/proc/{server.process.pid}/stat").read_text().rsplit(")", 1)[1].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def fill(server: Server, method: str, count: int, request: Callable[[int], bytes], at_once: int = 1) -> str:
+    """Makes `count` calls at a cost that stays level, and returns the refusal of one more."""
+    costs = []
+    with channel(server.socket) as to:
+        stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = to.unary_unary(method)
+        for quarter in range(4):
+            numbers, before = range(count * quarter // 4, count * (quarter + 1) // 4), cpu_seconds(server)
+            for first in range(0, len(numbers), at_once):
+                for pending in [stub.future(request(n), timeout=PATIENCE) for n in numbers[first : first + at_once]]:
+                    pending.result()
+            costs.append(cpu_seconds(server) - before)
+        print(f"{method}: {costs} s, {memory_mib(server, 'VmHWM')} MiB")
+        assert costs[-1] < MOST_GROWTH * max(costs[0], 0.1)
+        return refusal(to, method, request(count))
+
+
+def revoking(number: int) -> bytes:
+    """512 IDs that count as 2 KiB each."""
+    ids = (f"spiffe://a.test/{number}/{index}/".ljust(2048 - 64, "x") for index in range(512))
+    return b"".join(field(1, field(1, one)) for one in ids)
+
+
+def broker_rule(number: int) -> bytes:
+    texts = {1: f"r{number}", 2: "spiffe://a.test/w", 4: "other", 5: f"role{number}", 6: "a", 8: "p"}
+    return b"".join(field(*pair) for pair in texts.items())
+
+
+def migration(number: int, audience: str) -> bytes:
+    secret = field(1, number.to_bytes(16)) + field(2, 1) + field(3, number.to_bytes(32))
+    return field(1, f"m{number}") + field(2, audience) + field(3, "bearer") + field(4, secret) + field(7, 60_000)
+
+
+def policy(number: int) -> bytes:
+    return field(1, f"a{number}") + field(2, "//".ljust(2 * MIB - 1, "x") + "\n")
+
+
+COLLECTIONS = {
+    "clusters": ("Ksa/InviteSigner", 1000, lambda n: field(1, f"c{n}") + field(2, 600), 20, "at most 1000 clusters"),
+    "broker rules": ("Broker/SetBrokerRule", 10_000, broker_rule, 50, "at most 10000 rules"),
+    "revocations": ("Revoker/Revoke", 40, revoking, 1, "40 MiB"),
+    "policy text": ("Policies/SetPolicy", 32, policy, 1, "at most 64 MiB"),
+}
+
+
+@pytest.mark.slow("fills a server to its limits")
+@pytest.mark.parametrize("name", COLLECTIONS)
+def test_a_collection_fills_at_a_level_cost_and_then_refuses(sandbox: Sandbox, name: str) -> None:
+    method, count, request, at_once, cause = COLLECTIONS[name]
+    server = capped_server(sandbox)
+    refused = fill(server, f"/bonafide.v1.{method}", count, request, at_once)
+    assert refused.startswith("RESOURCE_EXHAUSTED")
+    assert cause in refused
+    server.json("status")
+
+
+def test_migrations_and_targets_fill_and_then_refuse(sandbox: Sandbox) -> None:
+    server = capped_server(sandbox)
+    server.admin("policy", "set", "--audience", "api", sandbox.write("empty.cedar", ""))
+    refused = fill(server, "/bonafide.v1.Migrations/CreateMigration", 64, lambda n: migration(n, "api"))
+    assert "an audience 64 at a time" in refused
+
+    server.admin("ksa", "invite", "--cluster", "c")
+    target = f"{sandbox.directory}/keys"
+    refused = fill(server, "/bonafide.v1.Ksa/AddTarget", 16, lambda n: field(1, "c") + field(2, f"{target}{n}"))
+    assert "at most 16 targets" in refused
+
+
+@pytest.mark.slow("files of hundreds of megabytes")
+@pytest.mark.parametrize(
+    ("command", "text", "mebibytes"),
+    [(["apply", "-f"], "", 128), (["import", "spire", "--file"], '{"entries": []}', 512)],
+)
+def test_a_large_file_is_read_up_to_its_limit(server: Server, command: list[str], text: str, mebibytes: int) -> None:
+    path = server.sandbox.write("large", text.ljust(mebibytes * MIB))
+    run: list[Word] = [*capped(64, 4 * mebibytes), binary(), *command, path, "--server", f"unix://{server.socket}"]
+    server.sandbox.run(*run)
+    with path.open("a") as file:
+        file.write(" ")
+    assert f"limit of {mebibytes} MiB" in server.sandbox.attempt(*run).stderr
+    run[run.index(path)] = "/dev/zero"
+    assert f"limit of {mebibytes} MiB" in server.sandbox.attempt(*run).stderr
+
+
+@pytest.mark.slow("a long list of revocations")
+def test_readers_that_stall_hold_up_no_other_addresss_large_statement(sandbox: Sandbox) -> None:
+    deployment = Deployment(sandbox)
+    with channel(deployment.server.socket) as to:
+        # More than the kernel takes of an answer that nobody reads.
+        for number in range(6):
+            call(to, "/bonafide.v1.Revoker/Revoke", revoking(number))
+    federation = deployment.federation()
+    with Clients(federation) as clients:
+        stalled = [clients.sending(federation.speaks.calls(1)) for _ in range(12)]
+        # Once each has the start of an answer or a refusal, all that they can hold is held.
+        assert sorted(status_line(client)[9:] for client in stalled) == [b"200"] * 2 + [b"503"] * 10
+        assert len(fetch(FEDERATION_PORT, "/?nonce=n")) > 4 * MIB
