@@ -8,14 +8,14 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import Browser, expect
 
-from harness.bonafide import Agent, Server
+from harness.bonafide import Agent, Server, binary
 from harness.console import Console, Visitor, chromium
 from harness.federation import edge, polled
 from harness.peers import TARGET
 from harness.sandbox import Sandbox, Word, eventually, sandboxed
 
 MARKUP = '<img src="http://outside.test/x" onerror="alert(1)"><b>bold</b>'
-VIEWS = ["Overview", "Edges", "Nodes", "Entries", "Rotations", "Revocations", "Migrations", "Audit"]
+VIEWS = ["Overview", "Edges", "Nodes", "Entries", "Rotations", "Revocations", "Migrations", "Proposals", "Audit"]
 WORKERS = 120
 
 
@@ -270,3 +270,37 @@ def test_many_edges_and_a_lost_server(browser: Browser, shared: Sandbox) -> None
 
         assert visitor.console.process.stop() == 0
         expect(page.get_by_role("status")).to_have_text("Console ended")
+
+
+def test_a_registrar_sees_its_own_part_and_its_proposal(browser: Browser, shared: Sandbox) -> None:
+    server = Server(shared, domain="roles.test")
+    agent = Agent(server)
+    team = agent.register("team", "unix:uid:0")
+    agent.register("payments/worker", "unix:uid:5")
+    agent.register("secret/worker", "unix:uid:6")
+    server.admin("role", "grant", "registrar", "--id", team, "--prefix", server.id("payments"), "--parent", agent.id)
+    server.admin("approvals", "require")
+    address, env = f"https://{server.address}", {"SPIFFE_ENDPOINT_SOCKET": f"unix://{agent.socket}"}
+    eventually(lambda: shared.attempt(binary(), "svid", "fetch", "x509", env=env).returncode == 0, "an SVID")
+    entry = ("--id", server.id("payments/new"), "--parent", agent.id, "--selector", "unix:uid:7", "--hint", MARKUP)
+    assert "proposal" in shared.attempt(binary(), "entry", "create", *entry, "--server", address, env=env).stderr
+
+    with closing(Visitor(browser, Console(shared, address, env))) as visitor:
+        page = visitor.page
+        expect(visitor.panel("Status")).to_contain_text("Entries")
+        visitor.visit("Entries")
+        expect(visitor.rows("payments/worker")).to_have_count(1)
+        expect(page.locator("main")).not_to_contain_text("secret/worker")
+        visitor.visit("Audit")
+        expect(page.get_by_role("alert")).to_contain_text("You have no right to see this")
+        visitor.visit("Rotations")
+        expect(visitor.panel("Kubernetes token keys")).to_contain_text("You have no right to see this")
+        expect(visitor.rows("x509")).to_have_count(1)
+        expect(page.get_by_role("status")).to_have_text("Live")
+        page.screenshot(path=TARGET / "console/refused.png")
+
+        visitor.visit("Proposals")
+        visitor.rows(team).get_by_role("link").click()
+        expect(page.locator("ins").filter(has_text="payments/new")).to_have_count(1)
+        expect(page.locator("ins").filter(has_text="<b>bold</b>")).to_have_count(1)
+        page.screenshot(path=TARGET / "console/proposal.png")

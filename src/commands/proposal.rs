@@ -106,12 +106,21 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
             (approvals.reject_proposal(v1::ProposalName { id }).await?.into_inner(), Some("rejected"))
         }
     };
-    let (outcome, mut json) = (outcome.unwrap_or(state(&proposal)), to_json(&proposal));
-    let changes = proposal.changes.iter().cloned().map(Change::of).collect::<anyhow::Result<Vec<_>>>()?;
+    let (outcome, (mut json, changes)) = (outcome.unwrap_or(state(&proposal)), described(&proposal)?);
     json["state"] = json!(outcome);
+    output.print(&json, || show(&proposal, outcome, &changes))
+}
+
+fn described(proposal: &Proposal) -> anyhow::Result<(Value, Vec<Change>)> {
+    let changes = proposal.changes.iter().cloned().map(Change::of).collect::<anyhow::Result<Vec<_>>>()?;
+    let mut json = to_json(proposal);
     json["gives"] = json!(proposal.gives);
     json["changes"] = json!(changes);
-    output.print(&json, || show(&proposal, outcome, &changes))
+    Ok((json, changes))
+}
+
+pub fn with_changes(proposal: &Proposal) -> anyhow::Result<Value> {
+    Ok(described(proposal)?.0)
 }
 
 fn state(proposal: &Proposal) -> &'static str {

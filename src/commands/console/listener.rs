@@ -53,6 +53,7 @@ const FILES: &[(&str, &str)] = files![
     "views/migrations.js",
     "views/nodes.js",
     "views/overview.js",
+    "views/proposals.js",
     "views/revocations.js",
     "views/rotations.js"
 ];

@@ -3,15 +3,17 @@
 use bonafide_proto::{
     channel::Channel,
     v1::{
-        self, admin_client::AdminClient, audit_client::AuditClient, federation_client::FederationClient,
-        ksa_client::KsaClient, list_nodes_request::Only, migrations_client::MigrationsClient,
-        revoker_client::RevokerClient, rotator_client::RotatorClient,
+        self, admin_client::AdminClient, approvals_client::ApprovalsClient, audit_client::AuditClient,
+        federation_client::FederationClient, ksa_client::KsaClient, list_nodes_request::Only,
+        migrations_client::MigrationsClient, revoker_client::RevokerClient, rotator_client::RotatorClient,
     },
 };
 use serde_json::{Value, json};
 use tonic::Status;
 
-use crate::commands::{admin::client, entry, federation, ksa, migration, node, revoke, rotate, status};
+use crate::commands::{
+    admin::client, audit, entry, federation, ksa, migration, node, proposal, revoke, rotate, status,
+};
 
 const PAGE_SIZE: u32 = 50;
 const MAX_PAGE_SIZE: u32 = 200;
@@ -22,7 +24,7 @@ pub struct Query {
     /// The last page's `next`.
     page: String,
     size: u32,
-    /// Of a migration or a cluster.
+    /// Of a migration, a cluster or a proposal.
     name: String,
     only: Option<Only>,
 }
@@ -91,7 +93,8 @@ fn unreadable(error: anyhow::Error) -> Status {
 
 pub async fn read(channel: Channel, view: &str, query: &Query) -> Result<Value, Status> {
     match view {
-        "status" => Ok(status::report(channel).await.map_err(unreadable)?.0),
+        // Without a move from SPIRE, which a viewer with limits would be refused at every refresh.
+        "status" => Ok(status::report(channel, v1::MoveStatus::default()).await.map_err(unreadable)?.0),
         "edges" => edges(channel, query).await,
         "nodes" => nodes(channel, query).await,
         "entries" => entries(channel, query).await,
@@ -113,6 +116,15 @@ pub async fn read(channel: Channel, view: &str, query: &Query) -> Result<Value, 
             let name = v1::GetMigrationRequest { name: query.name.clone() };
             let found = client!(MigrationsClient, channel).get_migration(name).await?.into_inner();
             Ok(migration::report::Report::of(found).map_err(unreadable)?.to_json())
+        }
+        "proposals" => {
+            let list = client!(ApprovalsClient, channel).list_proposals(v1::ListProposalsRequest {}).await?;
+            query.cut(list.get_ref().proposals.iter().map(proposal::to_json), &["id", "proposer", "summary"])
+        }
+        "proposal" => {
+            let name = v1::ProposalName { id: query.name.clone() };
+            let found = client!(ApprovalsClient, channel).get_proposal(name).await?.into_inner();
+            proposal::with_changes(&found).map_err(unreadable)
         }
         "audit" => audit(channel, query).await,
         _ => Err(Status::not_found("there is no such view")),
@@ -178,19 +190,7 @@ async fn audit(channel: Channel, query: &Query) -> Result<Value, Status> {
         let request = v1::ListAuditRequest { filter, before: Query::position(&before)?, page_size: browse.page_size };
         let page = trail.list_audit(request).await?.into_inner();
         let next = if page.next_before == 0 { String::new() } else { page.next_before.to_string() };
-        Ok::<_, Status>((page.records.iter().map(record_json).collect::<Vec<_>>(), next))
+        Ok::<_, Status>((page.records.iter().map(audit::to_json).collect::<Vec<_>>(), next))
     };
     query.fill(fetch).await
-}
-
-fn record_json(record: &v1::AuditRecord) -> Value {
-    json!({
-        "sequence": record.sequence,
-        "time": crate::output::moment(record.unix_millis / 1000),
-        "actor": record.actor,
-        "action": record.action,
-        "subject": record.subject,
-        "detail": record.detail_text,
-        "hash": hex::encode(&record.hash),
-    })
 }

@@ -85,7 +85,7 @@ impl Revoker for Api {
         );
         let mut answer = list(found.into_iter().map(|(_, record, _)| &**record), next)?.into_inner();
         if browse.is_some() {
-            let revisions = self.confirmed_revisions(&state);
+            let revisions = self.confirmed_revisions(&state, |node| rights.sees_node(&state, node));
             let have = |one: &v1::RevocationInfo| revisions.len() - revisions.partition_point(|at| *at < one.revision);
             answer.confirmed = answer.revocations.iter().map(|one| have(one) as u64).collect();
             answer.nodes = revisions.len() as u64;

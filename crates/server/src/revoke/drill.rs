@@ -32,9 +32,10 @@ fn micros(since: Instant) -> u64 {
 }
 
 impl Context {
-    /// The revision that each serving node has confirmed, lowest first.
-    pub fn confirmed_revisions(&self, state: &State) -> Vec<u64> {
-        let mut revisions: Vec<_> = serving(state).map(|node| self.presence(node).progress.revision).collect();
+    /// The revision that each serving node among `these` has confirmed, lowest first.
+    pub fn confirmed_revisions(&self, state: &State, these: impl Fn(&Node) -> bool) -> Vec<u64> {
+        let mut revisions: Vec<_> =
+            serving(state).filter(|node| these(node)).map(|node| self.presence(node).progress.revision).collect();
         revisions.sort_unstable();
         revisions
     }

@@ -10,10 +10,11 @@ import { entries } from "./views/entries.js";
 import { migrations } from "./views/migrations.js";
 import { nodes } from "./views/nodes.js";
 import { overview } from "./views/overview.js";
+import { proposals } from "./views/proposals.js";
 import { revocations } from "./views/revocations.js";
 import { rotations } from "./views/rotations.js";
 
-const VIEWS = { overview, edges, nodes, entries, rotations, revocations, migrations, audit };
+const VIEWS = { overview, edges, nodes, entries, rotations, revocations, migrations, proposals, audit };
 
 /** @param {string} name */
 const titleOf = (name) => name.charAt(0).toUpperCase() + name.slice(1);

@@ -146,6 +146,20 @@ export interface Migration extends MigrationOutline {
   obstacles: string[];
 }
 
+export interface ProposalOutline {
+  id: string;
+  proposer: string;
+  approver: string | null;
+  state: string;
+  expires_at: string;
+  summary: string;
+}
+
+export interface Proposal extends ProposalOutline {
+  gives: string[];
+  changes: { change: string; kind: string; name: string; diff: string }[];
+}
+
 export interface AuditRecord {
   sequence: number;
   time: string;
@@ -167,5 +181,7 @@ export interface Views {
   revocations: Page<Revocation>;
   migrations: Page<MigrationOutline>;
   migration: Migration;
+  proposals: Page<ProposalOutline>;
+  proposal: Proposal;
   audit: Page<AuditRecord>;
 }
