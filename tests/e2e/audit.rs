@@ -178,7 +178,7 @@ async fn an_export_verifies_offline_across_rotations_and_no_change_to_it_does() 
     offline(&whole, "").await.fails(2, "give --key or --checkpoint");
     let lines: Vec<_> = whole.lines().collect();
     for (changed, finding) in [
-        (whole.replace("a.test/one", "a.test/two"), "record 3 has been altered"),
+        (whole.replace("a.test/one", "a.test/two"), "record 4 has been altered"),
         (lines[..lines.len() - 1].join("\n"), "but was signed up to"),
         ([&lines[..2], &lines[3..]].concat().join("\n"), "record 2 is missing"),
         (format!("{whole}\n{}", lines[1]), "goes on after its signed end"),

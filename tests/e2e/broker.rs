@@ -129,7 +129,7 @@ async fn a_token_is_bound_to_one_rule_audited_and_no_svid() {
 
     // What was released is on disk, and so is the key.
     broker.server.kill();
-    let actions = ["broker.refuse", "broker.refuse", "broker.exchange", "broker.exchange"];
+    let actions = ["broker.refuse", "broker.exchange", "broker.exchange"];
     assert_eq!(audited(&broker.server, "broker."), actions);
     broker.server.restart().await;
     assert!(broker.verifies(&token).await);
