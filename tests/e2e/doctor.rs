@@ -174,8 +174,9 @@ async fn partners_the_journal_and_backups_are_reported() {
 
     // A file in the directory's place, so that it can't be made again.
     let gone = ours.dir().join("gone");
-    fs::rename(disk.path(), gone).unwrap();
+    fs::rename(disk.path(), &gone).unwrap();
     fs::write(disk.path(), "").unwrap();
+    eventually("the journal is gone", async || fs::remove_dir_all(&gone)).await;
     ours.admin("revoke id spiffe://a.test/one").run().await.fails(1, "journal");
     eventually("a backup fails", async || doctor().await.finds("failure", "backups", "failed")).await;
     doctor().await.has("failure", "journal", "");
