@@ -194,6 +194,9 @@ async fn an_agent_is_examined_before_it_joins_while_it_runs_and_without_its_serv
     Report::of(new()).await.has("failure", "node", "pass --join");
     let report = Report::of(new().args(["--join", &invite])).await;
     report.has("ok", "node", "yet to join").has("ok", "server", "pinned key").has("ok", "clock", "within 5s");
+    let logging_to = async |log: &str| Report::of(new().args(["--decision-log", log])).await;
+    logging_to(unused.join("log").to_str().unwrap()).await.has("failure", "decision log", "can't write");
+    logging_to("ftp://127.0.0.1:1").await.has("failure", "decision log", "at its URL");
     assert!(!unused.exists());
 
     // The invite is still good.

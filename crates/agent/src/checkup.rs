@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use bonafide_client::Node;
+use bonafide_policy::Sink;
 use bonafide_runtime::{checkup::Checkup, config::required};
 
 use crate::{Options, attest::Attestor};
@@ -18,6 +19,7 @@ pub async fn examine(options: Options, checkup: &mut Checkup) -> Option<PathBuf>
     };
     let (options, (data_dir, socket), (mode, group), proof) = checkup.configuration(configure())?;
     checkup.directory("data directory", &data_dir);
+    checkup.decision_log(options.decision_log.as_deref().map_or(Ok(None), Sink::check));
     let is_running = checkup.socket(&socket, mode, group).await;
     checkup.metrics_address(options.observe.metrics_listen, is_running).await;
     if checkup.may_look_into(&data_dir) {

@@ -2,6 +2,7 @@
 
 use std::{io, net::SocketAddr};
 
+use bonafide_policy::Sink;
 use bonafide_runtime::checkup::{Checkup, PATIENCE};
 use bonafide_workload::{Choice, Client};
 use tokio::{
@@ -26,6 +27,7 @@ async fn reach(endpoint: &Endpoint) -> io::Result<()> {
 pub async fn examine(options: Options, checkup: &mut Checkup) -> Option<(Client, Choice)> {
     let configured = Config::load(&options.config).and_then(|config| Ok((config.agent()?, config)));
     let (agent, config) = checkup.configuration(configured)?;
+    checkup.decision_log(Sink::check(&config.decision_log));
 
     let metrics = options.observe.metrics_listen.or(config.observe.metrics_listen);
     let metrics = metrics.filter(|address| address.port() != 0);

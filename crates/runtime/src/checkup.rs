@@ -106,6 +106,17 @@ impl Checkup {
         !is_closed
     }
 
+    /// Takes the decision log's file, if it is one, or why its URL is refused.
+    pub fn decision_log(&mut self, file: io::Result<Option<&Path>>) {
+        let advice = "Correct decision_log, or let the daemon's user write there.";
+        let Some(Some(file)) = self.require("decision log", file.map_err(Into::into), advice) else { return };
+        match rustix::fs::access(if file.exists() { file } else { files::parent(file) }, Access::WRITE_OK) {
+            Ok(()) if file.is_dir() => self.fail("decision log", format!("{} is a directory", file.display()), advice),
+            Ok(()) => self.pass("decision log", format!("{} can be written", file.display())),
+            Err(error) => self.fail("decision log", format!("can't write {}: {error}", file.display()), advice),
+        }
+    }
+
     /// A file that holds a secret, if it exists. Its group may be the daemon's own.
     pub fn private_file(&mut self, check: &'static str, path: &Path) {
         if fs::metadata(path).is_ok_and(|found| found.mode() & 0o006 != 0) {

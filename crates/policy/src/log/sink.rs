@@ -33,6 +33,14 @@ impl Sink {
             }
         }))
     }
+
+    /// Refuses what `open` would, but gives a file's path instead of making it.
+    pub fn check(destination: &Path) -> io::Result<Option<&Path>> {
+        match destination.to_str() {
+            Some(text) if text == "-" || text.contains("://") => Self::open(destination).map(|_| None),
+            _ => Ok(Some(destination)),
+        }
+    }
 }
 
 /// Leaves the next sink for a log's writer to take, so that rotating a file never waits for a write.
