@@ -23,7 +23,7 @@ mount -t overlay overlay -o lowerdir=/,upperdir=upper,workdir=work root
 for path in run tmp "$1"; do mkdir -p "root/$path"; mount -t tmpfs tmpfs "root/$path"; done
 mount -t proc proc root/proc
 mount --rbind /dev root/dev
-rm -f root/etc/dpkg/dpkg.cfg.d/* root/usr/sbin/policy-rc.d
+rm -f root/etc/dpkg/dpkg.cfg.d/* root/usr/sbin/policy-rc.d root/var/lib/man-db/auto-update
 cp "$2" root/tmp/bonafide.deb
 """
 

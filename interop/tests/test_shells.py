@@ -10,7 +10,7 @@ COMP_WORDS=(bonafide entry create --sel); COMP_CWORD=3; _bonafide bonafide --sel
 # zsh completes only on a terminal.
 ZSH = r"""zmodload zsh/zpty; "$0" completions zsh > _bonafide
 zpty shell "$1" -f -i
-zpty -w shell 'fpath=(. $fpath); autoload compinit; compinit -u -D; bonafide() { echo "got=$*=" }; echo is"-"ready'
+zpty -w shell 'fpath=($PWD $fpath); autoload compinit; compinit -u -D; bonafide() { echo "got=$*=" }; echo is"-"ready'
 zpty -r shell seen '*is-ready*'
 zpty -w shell $'bonafide entry create --sel\tX'
 zpty -r shell seen '*got=entry*'; zpty -r shell rest; print -r -- $seen$rest

@@ -49,13 +49,25 @@ enum Command {
         id: Option<SpiffeId>,
     },
     /// Show one node, by its ID or by an alias that no other has
-    Show { id: SpiffeId },
+    Show {
+        /// The node's SPIFFE ID
+        id: SpiffeId,
+    },
     /// Forget a node, and a ban on it. It must attest again to return
-    Evict { id: SpiffeId },
+    Evict {
+        /// The node's SPIFFE ID
+        id: SpiffeId,
+    },
     /// Let replayable evidence admit one more agent as a node that was evicted
-    Reopen { id: SpiffeId },
+    Reopen {
+        /// The node's SPIFFE ID
+        id: SpiffeId,
+    },
     /// Shut a node out until it is evicted, and revoke all that was issued through it
-    Ban { id: SpiffeId },
+    Ban {
+        /// The node's SPIFFE ID
+        id: SpiffeId,
+    },
 }
 
 pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {

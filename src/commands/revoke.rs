@@ -38,6 +38,7 @@ struct Reason {
 enum Command {
     /// Revoke every credential of an ID, and issue it none until lifted. A foreign ID is blocked here
     Id {
+        /// The SPIFFE ID
         id: SpiffeId,
         /// Give the attested workloads new credentials at once, instead of blocking the ID
         #[arg(long)]
@@ -71,7 +72,10 @@ enum Command {
         id: Option<SpiffeId>,
     },
     /// Allow an ID or a node new credentials. Those that were revoked stay revoked
-    Lift { id: SpiffeId },
+    Lift {
+        /// The SPIFFE ID
+        id: SpiffeId,
+    },
     /// Issue a throw-away identity, revoke it, and time how long each node takes to confirm
     Drill {
         /// How long to wait for a connected node

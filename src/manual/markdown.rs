@@ -46,7 +46,7 @@ fn section(page: &mut String, command: &Command, parent: &Command, level: &str) 
 
 fn row(arg: &Arg) -> String {
     let takes_values = arg.get_num_args().is_some_and(|count| count.takes_values());
-    let mut meaning = cell(arg.get_long_help().or(arg.get_help()));
+    let mut meaning = cell(arg.get_long_help().or(arg.get_help())).replace("[required]", "[default: required]");
     let mut default = String::new();
     // A default that the daemons fill in after reading their file stands only in the help.
     if let Some((before, rest)) = meaning.split_once(" [default: ")

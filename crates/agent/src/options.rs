@@ -28,10 +28,10 @@ pub struct Options {
     /// Where the servers are [default: the invite's addresses]
     #[arg(long, value_name = "HOST:PORT,...")]
     pub servers: Option<String>,
-    /// Where to keep the node key
+    /// Where to keep the node key [required]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// Where to serve the Workload API, in a directory that only the agent can write
+    /// Where to serve the Workload API, in a directory that only the agent can write [required]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
     /// The socket's permissions, in octal [default: 0666, or 0660 with --socket-group]

@@ -24,16 +24,16 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub config: Option<PathBuf>,
-    /// The cluster's name, as it was given to `ksa invite`
+    /// The cluster's name, as it was given to `ksa invite` [required]
     #[arg(long, value_name = "NAME")]
     pub cluster: Option<String>,
     /// The line that `bonafide ksa invite` printed; needed only the first time
     #[arg(long, value_name = "INVITE", env = "BONAFIDE_JOIN", hide_env_values = true)]
     pub join: Option<String>,
-    /// Where to keep the keys, and the record of tokens
+    /// Where to keep the keys, and the record of tokens [required]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// The API server's --service-account-signing-endpoint: a path, or @NAME for an abstract socket
+    /// The API server's --service-account-signing-endpoint: a path, or @NAME for an abstract socket [required]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
     /// Reaches the API server beside this signer, to fill token Secrets and to follow pods

@@ -29,10 +29,10 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub config: Option<PathBuf>,
-    /// The trust domain to serve, such as prod.example
+    /// The trust domain to serve, such as prod.example [required]
     #[arg(long, value_name = "TD")]
     pub trust_domain: Option<TrustDomain>,
-    /// Where the store, the key-encryption key and admin.sock are kept
+    /// Where the store, the key-encryption key and admin.sock are kept [required]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
     /// A postgres:// URL, for replicas that share one store [default: the embedded store, in DIR/store]

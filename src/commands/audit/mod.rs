@@ -51,6 +51,7 @@ enum Command {
     Checkpoint,
     /// Show who held an ID's X.509-SVIDs, on which node, and when
     Holders {
+        /// The SPIFFE ID whose holders to list
         #[arg(required_unless_present = "node")]
         id: Option<SpiffeId>,
         /// Only on this node. Without an ID, all that the node held

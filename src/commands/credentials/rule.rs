@@ -30,13 +30,20 @@ enum Command {
     /// List the rules
     List,
     /// Show a rule and its trust policy
-    Show { name: String },
+    Show {
+        /// The rule's name
+        name: String,
+    },
     /// Delete a rule. What it has issued stays good until it expires
-    Delete { name: String },
+    Delete {
+        /// The rule's name
+        name: String,
+    },
 }
 
 #[derive(clap::Args)]
 struct Rule {
+    /// The rule's name
     name: String,
     /// Whose role it is
     #[arg(long, value_parser = ["aws", "gcp", "azure", "other"])]

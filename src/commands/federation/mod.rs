@@ -54,9 +54,13 @@ enum Command {
     /// List the edges, and how each is doing
     List,
     /// Show one edge
-    Show { trust_domain: TrustDomain },
+    Show {
+        /// The foreign domain
+        trust_domain: TrustDomain,
+    },
     /// Change an edge's limits or bounds. A list replaces the old one
     Update {
+        /// The foreign domain
         trust_domain: TrustDomain,
         #[command(flatten)]
         limits: Limits,
@@ -76,7 +80,10 @@ enum Command {
         source: SourceArgs,
     },
     /// Remove an edge, and with it all trust in its domain
-    Remove { trust_domain: TrustDomain },
+    Remove {
+        /// The foreign domain
+        trust_domain: TrustDomain,
+    },
 }
 
 pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {

@@ -42,6 +42,7 @@ enum Command {
     Status,
     /// Let in a node that renewed its SVID at SPIRE just before it was sent here
     Admit {
+        /// The node's SPIFFE ID
         node: SpiffeId,
         /// In hexadecimal, as the refusal in the agent's log gives it
         #[arg(long)]

@@ -34,6 +34,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 struct Create {
+    /// The migration's name
     name: String,
     /// The audience whose receivers accept the secret
     #[arg(long, value_name = "A")]
@@ -60,8 +61,9 @@ struct Create {
 
 #[derive(clap::Args)]
 struct Groups {
+    /// The migration's name
     name: String,
-    /// [default: every group]
+    /// Only this group [default: every group]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     group: Option<String>,
 }
@@ -73,10 +75,15 @@ enum Command {
     /// List the migrations and their stages
     List,
     /// Show the counts of each group and path, who still uses the secret, and what holds up the retirement
-    Status { name: String },
+    Status {
+        /// The migration's name
+        name: String,
+    },
     /// Name a set of callers that move together
     Group {
+        /// The migration's name
         name: String,
+        /// The group's name
         group: String,
         /// A caller's ID, or a prefix of IDs. These replace the group's members
         #[arg(long, value_name = "ID-PREFIX", required_unless_present = "remove")]
@@ -87,7 +94,9 @@ enum Command {
     },
     /// Go on to the next stage
     Advance {
+        /// The migration's name
         name: String,
+        /// The stage to go on to
         #[arg(value_parser = ["dual", "svid-only"])]
         stage: String,
         /// Refuse the secret even if it was just used, or if a receiver is not accounted for
@@ -98,6 +107,7 @@ enum Command {
     Canary {
         #[command(flatten)]
         groups: Groups,
+        /// The share, from 0 to 100
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=100))]
         percent: u32,
     },
@@ -106,9 +116,13 @@ enum Command {
     /// Return a group that was rolled back to its percentage
     Resume(Groups),
     /// Revoke a throw-away SVID and secret, and check that every receiver refuses both
-    Drill { name: String },
+    Drill {
+        /// The migration's name
+        name: String,
+    },
     /// Give up on the counts that a lost receiver has not reported
     WriteOff {
+        /// The migration's name
         name: String,
         /// As `migration status` names it
         receiver: String,
@@ -117,7 +131,10 @@ enum Command {
         reason: String,
     },
     /// Erase the secret for good, once it has gone unused and a drill has passed
-    Retire { name: String },
+    Retire {
+        /// The migration's name
+        name: String,
+    },
 }
 
 impl Create {

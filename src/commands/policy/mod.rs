@@ -39,6 +39,7 @@ enum Command {
     Set {
         #[command(flatten)]
         of: Of,
+        /// The policy, in Cedar
         file: PathBuf,
         /// Don't enforce it: receivers only log where it would decide otherwise
         #[arg(long)]

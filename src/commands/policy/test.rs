@@ -113,7 +113,7 @@ struct Case {
     /// Decide as a receiver whose trust has gone stale
     #[serde(default)]
     stale: bool,
-    /// The outcome that the call should have [default: required]
+    /// The outcome that the call should have [required]
     expect: Option<Outcome>,
     /// The reason that it should have, such as `not_permitted` [default: any]
     reason: Option<String>,

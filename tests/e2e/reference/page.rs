@@ -61,7 +61,7 @@ pub fn render(title: &str, command: &str, keys: &[Key]) -> String {
 
 fn row(key: &Key) -> String {
     assert!(!key.help.is_empty(), "the key {} needs a /// comment", key.name);
-    let help = key.help.replace('|', "\\|");
+    let help = key.help.replace('|', "\\|").replace("[required]", "[default: required]");
     let stated = help.split_once(" [default: ").and_then(|(before, rest)| Some((before, rest.rsplit_once(']')?)));
     let (mut meaning, default) = match (stated, &key.value) {
         (Some((before, (default, after))), _) => (format!("{before}{after}"), default),

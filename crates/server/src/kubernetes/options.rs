@@ -9,7 +9,7 @@ use serde::Deserialize;
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterOptions {
-    /// The agents' service accounts, as NAMESPACE:NAME [default: required]
+    /// The agents' service accounts, as NAMESPACE:NAME [required]
     pub service_account_allow_list: BTreeSet<String>,
     /// The agents' tokens must be for one of these. Give each trust domain its own [default: `["spire-server"]`]
     pub audience: Vec<String>,
