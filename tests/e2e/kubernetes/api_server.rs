@@ -200,7 +200,7 @@ async fn answer(acceptor: TlsAcceptor, stream: TcpStream, mut world: watch::Rece
         while !world.borrow().is_down {
             let changes = world.borrow_and_update().history[version..].to_vec();
             version += changes.len();
-            for (_, kind, object) in changes.into_iter().filter(|change| change.0 == path[3]) {
+            for (_, kind, object) in changes.into_iter().filter(|change| Some(&change.0) == path.last()) {
                 stream.write_all(format!("{}\n", json!({"type": kind, "object": object})).as_bytes()).await?;
             }
             stream.flush().await?;
@@ -219,7 +219,7 @@ async fn answer(acceptor: TlsAcceptor, stream: TcpStream, mut world: watch::Rece
             let asked: Value = serde_json::from_slice(&body)?;
             json!({"spec": {}, "status": serde_json::from_str::<Value>(asked["spec"]["token"].as_str().unwrap())?})
         }
-        (world, [_, _, _, collection]) => {
+        (world, [_, _, _, collection] | [_, _, _, "namespaces", _, collection]) => {
             let (objects, start) = (world.objects(collection), number("continue").unwrap_or(0));
             let next = if start + PAGE < objects.len() { (start + PAGE).to_string() } else { String::new() };
             let items: Vec<_> = objects.values().skip(start).take(PAGE).collect();

@@ -27,6 +27,7 @@ async fn a_signer_that_is_cut_off_fills_new_secrets_and_replaces_no_token() {
     held_at(&server, "reissue", &["secret ci/frozen"]).await;
 
     server.kill();
+    signer.wait_for_log("can't follow the cluster's keys").await;
     api.put("secrets", secret("empty", ""));
     eventually("the new Secret is filled", async || api.was_patched("empty")).await;
     api.put("secrets", secret("old", OLD_TOKEN));
