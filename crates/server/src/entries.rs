@@ -6,7 +6,11 @@ use bonafide_core::{Entry, Selector, SpiffeId, TrustDomain, entry::Position};
 use bonafide_proto::convert::Invalid;
 use tonic::Status;
 
-use crate::{log::Write, state::State};
+use crate::{
+    log::Write,
+    nodes::token_in,
+    state::{JoinToken, State, Stored},
+};
 
 pub enum Creation {
     New(Arc<Entry>),
@@ -27,7 +31,25 @@ fn check(write: &Write<'_>, entry: &Entry) -> Result<(), Status> {
 
 /// The whole write is judged again at its end. Asking ahead lets one item of a batch fail alone.
 fn check_rights(write: &mut Write<'_>, old: Option<&Entry>, new: Option<&Entry>) -> Result<(), Status> {
-    write.review().map_or(Ok(()), |review| review.check_entry(old, new))
+    let outcome = write.review().map_or(Ok(()), |review| review.check_entry(old, new));
+    // A batch's call succeeds, so nothing else would record it.
+    if let (Err(refusal), Some(entry)) = (&outcome, new.or(old)) {
+        write.audit("entry.refuse", &entry.spiffe_id, refusal.message().into());
+    }
+    outcome
+}
+
+/// Viewers read the audit trail, so it gets no parent that shows an open join token.
+fn store(write: &mut Write<'_>, action: &'static str, entry: Entry) -> Arc<Entry> {
+    if token_in(&entry.parent).is_none_or(|key| write.get::<JoinToken>(&key).is_none()) {
+        return write.put_audited(action, entry.spiffe_id.clone(), entry);
+    }
+    let parent = SpiffeId::from_parts(write.domain().as_str(), "/spire/agent/join_token/not-shown");
+    let parent = parent.unwrap_or_else(|_| write.domain().id());
+    let selectors = entry.selectors.iter().filter(|one| !one.as_str().contains(entry.parent.as_str())).cloned();
+    let shown = Entry { parent, selectors: selectors.collect(), ..entry.clone() };
+    write.audit(action, &entry.spiffe_id, Arc::new(shown).into_record().encode());
+    write.put(entry)
 }
 
 /// Fills in what the server decides of a new entry.
@@ -49,7 +71,7 @@ pub fn create(write: &mut Write<'_>, entry: Entry) -> Result<Creation, Status> {
     if write.get::<Entry>(&entry.id).is_some() {
         return Err(Status::already_exists(format!("another entry has the ID {}", entry.id)));
     }
-    Ok(Creation::New(write.put_audited("entry.create", entry.spiffe_id.clone(), entry)))
+    Ok(Creation::New(store(write, "entry.create", entry)))
 }
 
 pub fn update(
@@ -73,7 +95,7 @@ pub fn replace(write: &mut Write<'_>, old: &Entry, entry: Entry) -> Result<Arc<E
     if let Some(similar) = write.similar(&entry).filter(|similar| similar.id != entry.id) {
         return Err(too_similar(&similar));
     }
-    Ok(write.put_audited("entry.update", entry.spiffe_id.clone(), entry))
+    Ok(store(write, "entry.update", entry))
 }
 
 pub fn too_similar(other: &Entry) -> Status {

@@ -18,6 +18,11 @@ use crate::{
 
 const MAX_TOKEN_BYTES: usize = 255;
 
+/// SPIRE's API makes a join token part of its node's ID. This is the key that such a token is stored under.
+pub fn token_in(node: &SpiffeId) -> Option<String> {
+    node.path().strip_prefix("/spire/agent/join_token/").map(|token| Fingerprint::of(token.as_bytes()).to_string())
+}
+
 /// Stores a token for the node `/spire/agent/join_token/NAME`, and the entry that gives that node its alias.
 pub fn create_token(
     write: &mut Write<'_>,

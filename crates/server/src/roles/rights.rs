@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use bonafide_core::{Entry, SpiffeId, Target, TrustDomain, key::Fingerprint};
+use bonafide_core::{Entry, SpiffeId, Target, TrustDomain};
 
 use super::{
     Grant, Role, Scope,
     scope::{Fit, fits},
 };
-use crate::state::{Node, RevocationRecord, State};
+use crate::{
+    nodes::token_in,
+    state::{Node, RevocationRecord, State},
+};
 
 #[derive(Clone, Default)]
 pub struct Rights {
@@ -119,8 +122,7 @@ impl Rights {
     }
 }
 
-/// SPIRE's API makes a join token part of its node's ID, so whoever reads this entry's parent could be that node.
+/// Whoever reads such an entry's parent could join as that node.
 fn shows_join_token(state: &State, entry: &Entry) -> bool {
-    let is_open = |token: &str| state.tokens.contains_key(Fingerprint::of(token.as_bytes()).to_string().as_str());
-    !state.tokens.is_empty() && entry.parent.path().strip_prefix("/spire/agent/join_token/").is_some_and(is_open)
+    !state.tokens.is_empty() && token_in(&entry.parent).is_some_and(|key| state.tokens.contains_key(key.as_str()))
 }
