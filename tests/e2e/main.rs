@@ -34,6 +34,7 @@ mod receiver;
 mod recovery;
 mod reference;
 mod revocation;
+mod roles;
 mod rotation;
 mod saved_files;
 mod sds;
