@@ -1,6 +1,9 @@
 //! `bonafide dev`: a real server and a real agent in one process, joined over loopback.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use bonafide_core::{Entry, Selector, SpiffeId, TrustDomain};
 use bonafide_proto::{
@@ -57,6 +60,10 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
     let directory = std::path::absolute(directory)?;
 
     let (observer, shutdown) = daemon::start(&args.observe)?;
+    // The server's check alone would pass before the agent has added its own.
+    let starting = Arc::new(());
+    let watched = Arc::downgrade(&starting);
+    observer.ready_when(move || if watched.strong_count() == 0 { Ok(()) } else { Err("starting".into()) });
     let options = bonafide_server::Options {
         trust_domain: Some(domain.clone()),
         data_dir: Some(directory.clone()),
@@ -82,6 +89,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
     );
     // A closed standard output is no reason to stop serving.
     let _ = std::io::Write::write_all(&mut std::io::stdout(), welcome.as_bytes());
+    drop(starting);
     let outcome = bonafide_agent::run(options, observer, shutdown.clone(), None).await;
     shutdown.begin();
     server.stopped().await;
