@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import time
@@ -61,11 +62,13 @@ class Terminal:
         self.root = Path(f"/proc/{holder.pid}/root")
         start = f"cd {self.home}\nexport HOME=$PWD TMPDIR={sandbox.directory} PATH={binary().parent}:$PATH\n"
         self._state = sandbox.write("shell-state", start)
-        self._env = {"BASH_ENV": sandbox.write("shell-start", f"unset BASH_ENV\nset -a\n. {self._state}\n")}
+        self._env = {"BASH_ENV": sandbox.write("shell-start", f"unset BASH_ENV\n. {self._state}\nset -a\n")}
 
     def attempt(self, line: str) -> subprocess.CompletedProcess[str]:
         """Variables, functions and the working directory last from one line to the next. A question gets a yes."""
-        keep = f"trap '{{ export -p; declare -f; echo cd ${{PWD@Q}}; }} > {self._state}' EXIT"
+        # `set -a` has exported the functions too, which can be too long for an environment.
+        state = "export -p; declare -f | sed '/^declare -fx/d'; echo cd ${PWD@Q}"
+        keep = f"trap {shlex.quote(f'{{ {state}; }} > {self._state}')} EXIT"
         # Unlike the sandbox's own deadline, this one also ends the shell's children.
         argv = (
             *self.inside,
