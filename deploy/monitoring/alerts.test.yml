@@ -98,6 +98,17 @@ tests:
       - expr: count by (job) (ALERTS{alertname="BonafideBackupFailing",alertstate="firing"})
         eval_time: 20m
         exp_samples: [{labels: '{job="bonafide-bad"}', value: 1}]
+  - name: BonafideAuditTrailBroken
+    interval: 1m
+    input_series:
+      - series: 'bonafide_server_audit_break_timestamp_seconds{job="bonafide-bad"}'
+        values: 60x30
+      - series: 'bonafide_server_audit_break_timestamp_seconds{job="bonafide-good"}'
+        values: 0x30
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertname="BonafideAuditTrailBroken",alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{job="bonafide-bad"}', value: 1}]
   - name: BonafideReplicaCloned
     interval: 1m
     input_series:

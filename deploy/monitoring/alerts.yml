@@ -59,6 +59,12 @@ groups:
         annotations:
           summary: "The scheduled backup of {{ $labels.instance }} failed"
           action: "`bonafide status` has the cause. Mend --backup-dir, and take one with `bonafide backup`."
+      - alert: BonafideAuditTrailBroken
+        expr: time() - (bonafide_server_audit_break_timestamp_seconds > 0) < 86400
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} found the audit trail cut or altered within the last day"
+          action: "`bonafide audit verify` has the details. Unless the store was restored or failed over, somebody can write to it."
       - alert: BonafideReplicaCloned
         expr: bonafide_server_twin == 1
         for: 1m

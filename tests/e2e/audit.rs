@@ -128,6 +128,7 @@ async fn a_trail_that_was_cut_with_its_checkpoints_stays_broken() {
     assert!(server.logs().contains("the audit trail is broken"));
     assert_eq!(records(&server, "--action audit.break").await.len(), 1);
     verify(&server, &accepted).await.ok();
+    assert!(server.metric("bonafide_server_audit_break_timestamp_seconds").await > 0.0);
 
     // Removing the record of the break is another.
     store(&server).execute_batch("DELETE FROM audit WHERE sequence > 4").unwrap();
@@ -263,6 +264,17 @@ async fn known_callers_refusals_are_named_once_and_strangers_only_counted() {
     assert_eq!([&items[0]["code"], &items[1]["repeats"], &items[2]], [&json!("NotFound"), &json!(499), &Value::Null]);
     assert_eq!(column(&server, "--action refusals.count", "detail").await, json!([{ "AttestAgent invalid": 1 }]));
     assert_eq!(records(&server, "--action node.attest").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_banned_node_that_proves_its_key_is_refused_by_name() {
+    let server = Server::start("a.test", "").await;
+    let mut agent = server.agent("/node").await;
+    let node = records(&server, "--action node.attest").await[0]["subject"].clone();
+    server.admin("node ban spiffe://a.test/node").ok().await;
+    agent.respawn("");
+    let refusal = eventually("it is refused", async || records(&server, "--action node.refuse").await.pop()).await;
+    assert_eq!([&refusal["actor"], &refusal["detail"]["reason"]], [&node, &json!("the node is banned")]);
 }
 
 #[tokio::test]

@@ -165,7 +165,7 @@ async fn keys_survive_a_restart_and_no_secret_is_in_the_store_or_a_log() {
         // In PKCS#8, these bytes are the private scalar of a P-256 key.
         secrets.extend([pkcs8[36..68].to_vec(), hex::encode(&pkcs8[36..68]).into()]);
     }
-    assert_eq!(secrets.len(), 4 + 2 * 3);
+    assert_eq!(secrets.len(), 4 + 2 * 4);
     let files: Vec<_> =
         fs::read_dir(server.data_dir().join("store")).unwrap().map(|file| file.unwrap().path()).collect();
     for bytes in files.iter().map(|file| fs::read(file).unwrap()).chain([server.all_logs().into()]) {

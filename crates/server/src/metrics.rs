@@ -170,6 +170,9 @@ pub fn register_gauges(context: &Arc<Context>, observer: &Observer) {
         ("journal_failing", "1 while the journal can't be written", |context| {
             context.log.journal_error().is_some().into()
         }),
+        ("audit_break_timestamp_seconds", "When the audit trail was last found cut or altered", |context| {
+            (context.trail.broken_at.load(std::sync::atomic::Ordering::Relaxed) / 1000) as f64
+        }),
         ("backup_failing", "1 if the last scheduled backup failed", |context| {
             context.backups.scheduled.lock().1.is_some().into()
         }),

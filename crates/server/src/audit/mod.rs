@@ -7,7 +7,10 @@ mod refusals;
 mod search;
 mod witness;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicI64},
+    time::Duration,
+};
 
 use anyhow::Context as _;
 use bonafide_store::{LedgerReader, StoreError};
@@ -28,6 +31,8 @@ pub struct Trail {
     pub refusals: refusals::Refusals,
     /// Places for `ReadAudit` calls.
     pub streams: Arc<Semaphore>,
+    /// When the last break was noticed, in milliseconds since 1970, or zero.
+    pub broken_at: AtomicI64,
     reads: Arc<Semaphore>,
     /// The last checkpoint that this replica has signed.
     anchor: tokio::sync::Mutex<Option<checkpoint::Opened>>,
@@ -38,11 +43,17 @@ impl Trail {
         let file = settings.data_dir.join(witness::ANCHOR_FILE);
         let read = || checkpoint::Checkpoint::parse(&bonafide_runtime::files::read_text(&file)?)?.open();
         let anchor = file.exists().then(read).transpose();
+        let anchor = anchor.with_context(|| format!("{} is damaged; move it away", file.display()))?;
         Ok(Self {
             refusals: Default::default(),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             reads: Arc::new(Semaphore::new(READS_AT_ONCE)),
-            anchor: anchor.with_context(|| format!("{} is damaged; move it away", file.display()))?.into(),
+            broken_at: anchor
+                .as_ref()
+                .and_then(|one| one.claims.last_break.as_ref())
+                .map_or(0, |one| one.noticed)
+                .into(),
+            anchor: anchor.into(),
         })
     }
 }

@@ -3,7 +3,10 @@
 //! A signature on whatever the store holds would also cover a forgery. So each replica keeps its last checkpoint outside
 //! the store, and signs only what leads on from it, or else says in every later checkpoint that something did not.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::{
+    ops::ControlFlow,
+    sync::{Arc, atomic::Ordering},
+};
 
 use bonafide_core::{jws, key::Fingerprint};
 use bonafide_runtime::files;
@@ -176,6 +179,7 @@ impl Context {
             _ => None,
         };
         let (domain, last_break) = (self.settings.domain.clone(), new_break.clone().or(last_break));
+        self.trail.broken_at.store(last_break.as_ref().map_or(0, |one| one.noticed), Ordering::Relaxed);
         let signed = self.sign_checkpoint(Claims { domain, iat: now.unix(), pruned, last, last_break }).await?;
         if let Some(Break { reason, .. }) = &new_break {
             tracing::error!(
