@@ -3,9 +3,12 @@
 use std::sync::{Arc, LazyLock};
 
 use rustls::{
-    ClientConfig, ConnectionCommon, Error, ServerConfig,
+    CipherSuite, ClientConfig, ConnectionCommon, Error, ServerConfig,
     client::{Resumption, danger::ServerCertVerifier},
-    crypto::CryptoProvider,
+    crypto::{
+        CryptoProvider,
+        aws_lc_rs::{self, kx_group},
+    },
     server::{NoServerSessionStorage, danger::ClientCertVerifier},
 };
 
@@ -13,8 +16,14 @@ use crate::IdentitySource;
 
 /// aws-lc, with X25519MLKEM768 first.
 pub fn provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let mut provider = aws_lc_rs::default_provider();
+        // A client also sends a share for the first classical group. X25519's is part of the hybrid's, and so is free.
+        provider.kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+        // As in Go. Processors have instructions for its SHA-256, and few have them for SHA-384.
+        provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+        Arc::new(provider)
+    });
     PROVIDER.clone()
 }
 
