@@ -63,10 +63,14 @@ pub fn printable_lines(text: &str) -> String {
         .join("\n")
 }
 
+/// A longer cell pushes its own row out, and doesn't pad all the others.
+const WIDEST_COLUMN: usize = 500;
+
 /// Aligned columns. The first row is usually the heading.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count().min(WIDEST_COLUMN)).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
         let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
