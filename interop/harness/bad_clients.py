@@ -11,8 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.bonafide import Daemon
-from harness.sandbox import PATIENCE, Word
+from harness.sandbox import PATIENCE, Process, Word
 
 DATA, HEADERS, RESET, SETTINGS, PING, CONTINUATION = 0, 1, 3, 4, 6, 9
 END_STREAM, END_HEADERS = 1, 4
@@ -23,12 +22,12 @@ def capped(descriptors: int, mebibytes: int) -> list[Word]:
     return ["prlimit", f"--nofile={descriptors}", f"--data={mebibytes << 20}"]
 
 
-def descriptors(daemon: Daemon) -> int:
-    return len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
+def descriptors(daemon: Process) -> int:
+    return len(os.listdir(f"/proc/{daemon.pid}/fd"))
 
 
-def memory_mib(daemon: Daemon, field: str = "RssAnon") -> float:
-    lines = Path(f"/proc/{daemon.process.pid}/status").read_text().splitlines()
+def memory_mib(daemon: Process, field: str = "RssAnon") -> float:
+    lines = Path(f"/proc/{daemon.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
@@ -64,6 +63,8 @@ class Http1:
 @dataclass
 class Grpc:
     method: str
+    # The largest message that it takes.
+    most: int
     opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0)
 
     def _head(self, stream: int, flags: int = END_HEADERS) -> bytes:
@@ -77,10 +78,11 @@ class Grpc:
 
     def floods(self) -> list[bytes]:
         streams = range(1, 2000, 2)
-        announced = b"\0" + (1 << 20).to_bytes(4)
+        unsent = [self._head(n) + frame(DATA, 0, n, self.most.to_bytes(5)) for n in streams]
         return [
             b"".join(self._head(n) + frame(RESET, 0, n, (8).to_bytes(4)) for n in streams),
-            b"".join(self._head(n) + frame(DATA, 0, n, announced) for n in streams),
+            b"".join(unsent),
+            *[b"".join(unsent[:16])] * 12,
             self._head(1, flags=0) + frame(CONTINUATION, 0, 1, b"\0\1x\1x" * 100) * 1000,
             self._head(1) + frame(DATA, 0, 1) * 5000,
             frame(PING, 0, 0, bytes(8)) * 5000,
@@ -90,7 +92,7 @@ class Grpc:
 
 @dataclass
 class Listener:
-    daemon: Daemon
+    daemon: Process
     address: Path | int
     speaks: Http1 | Grpc
     # One call by a well-behaved client, from 127.0.0.1 or another process. It raises if that is not served.

@@ -11,7 +11,7 @@ import grpc
 from harness import receiver
 from harness.bad_clients import Grpc, Http1, Listener, any_server, capped
 from harness.bonafide import Agent, Daemon, Server, binary
-from harness.sandbox import PATIENCE, Sandbox, Word, eventually
+from harness.sandbox import PATIENCE, Process, Sandbox, Word, eventually
 
 DESCRIPTORS, MEMORY_MIB = 512, 512
 FEDERATION_PORT, OUTBOUND_PORT = 8443, 9000
@@ -83,19 +83,19 @@ class Deployment:
         Agent(self.server, f"node-{len(self.sandbox.processes)}").process.kill()
 
     def api(self) -> Listener:
-        speaks = Grpc("/spire.api.server.bundle.v1.Bundle/GetBundle")
-        return Listener(self.server, port_of(self.server.address), speaks, self._join, any_server("h2"))
+        speaks = Grpc("/spire.api.server.bundle.v1.Bundle/GetBundle", 4 << 20)
+        return Listener(self.server.process, port_of(self.server.address), speaks, self._join, any_server("h2"))
 
     def admin(self) -> Listener:
-        speaks = Grpc("/spire.api.server.entry.v1.Entry/ListEntries")
-        return Listener(self.server, self.server.socket, speaks, self.server.nodes, is_public=False)
+        speaks = Grpc("/spire.api.server.entry.v1.Entry/ListEntries", 16 << 10)
+        return Listener(self.server.process, self.server.socket, speaks, self.server.nodes, is_public=False)
 
     def federation(self) -> Listener:
         def serve() -> None:
             for path in ("/", "/?nonce=n", "/keys", "/.well-known/openid-configuration", "/crl", "/crl.pem"):
                 fetch(FEDERATION_PORT, path)
 
-        return Listener(self.server, FEDERATION_PORT, Http1.get("/?nonce=n"), serve, any_server("http/1.1"))
+        return Listener(self.server.process, FEDERATION_PORT, Http1.get("/?nonce=n"), serve, any_server("http/1.1"))
 
     def broker(self) -> Listener:
         rule = ["--cloud", "other", "--role", "r", "--audience", "a", "--id", self.id, "--purpose", "p"]
@@ -111,23 +111,23 @@ class Deployment:
         def serve() -> None:
             assert b"access_token" in fetch(FEDERATION_PORT, "/broker/token", urllib.parse.urlencode(form))
 
-        return Listener(self.server, FEDERATION_PORT, Http1(request.encode()), serve, any_server("http/1.1"))
+        return Listener(self.server.process, FEDERATION_PORT, Http1(request.encode()), serve, any_server("http/1.1"))
 
     def metrics(self) -> Listener:
         port = port_of(self.server.metrics_address)
-        return Listener(self.server, port, Http1.get("/metrics"), lambda: self.server.get("/live"))
+        return Listener(self.server.process, port, Http1.get("/metrics"), lambda: self.server.get("/live"))
 
     def workload_api(self) -> Listener:
-        speaks = Grpc("/SpiffeWorkloadAPI/FetchX509SVID")
-        return Listener(self.agent, self.agent.socket, speaks, lambda: self.sandbox.run(*self._svid("x509")))
+        speaks = Grpc("/SpiffeWorkloadAPI/FetchX509SVID", 16 << 10)
+        return Listener(self.agent.process, self.agent.socket, speaks, lambda: self.sandbox.run(*self._svid("x509")))
 
     def sds(self) -> Listener:
-        speaks = Grpc("/envoy.service.secret.v3.SecretDiscoveryService/StreamSecrets")
-        return Listener(self.agent, self.agent.socket, speaks, lambda: self.token("new"))
+        speaks = Grpc("/envoy.service.secret.v3.SecretDiscoveryService/FetchSecrets", 256 << 10)
+        return Listener(self.agent.process, self.agent.socket, speaks, lambda: self.token("new"))
 
     def ext_authz(self) -> Listener:
-        speaks = Grpc("/envoy.service.auth.v3.Authorization/Check")
-        return Listener(self.agent, self.agent.socket, speaks, self.forward_auth().serve)
+        speaks = Grpc("/envoy.service.auth.v3.Authorization/Check", 256 << 10)
+        return Listener(self.agent.process, self.agent.socket, speaks, self.forward_auth().serve)
 
     def forward_auth(self) -> Listener:
         path = f"/v1/forward-auth?audience={receiver.AUDIENCE}&action=ReportRead&tenant=acme"
@@ -136,24 +136,31 @@ class Deployment:
         ask: list[Word] = ["curl", "-fsS", "--unix-socket", self.agent.socket, f"http://localhost{path}"]
         ask += [word for header in headers for word in ("-H", header)]
         eventually(lambda: self.sandbox.attempt(*ask).returncode == 0, "the policy")
-        return Listener(self.agent, self.agent.socket, Http1.get(path), lambda: self.sandbox.run(*ask))
+        return Listener(self.agent.process, self.agent.socket, Http1.get(path), lambda: self.sandbox.run(*ask))
 
     def signer(self) -> Listener:
         invite, directory = self.server.admin("ksa", "invite", "--cluster", "c"), self.sandbox.directory / "signer"
         flags: list[Word] = ["--cluster", "c", "--name", "s", "--data-dir", directory, "--socket", directory / "s"]
         signer = Daemon(self.sandbox, "ksa signer", "--join", invite, *flags, wrapper=self.cap)
-        speaks = Grpc("/v1.ExternalJWTSigner/FetchKeys")
+        speaks = Grpc("/v1.ExternalJWTSigner/FetchKeys", 1 << 20)
 
         def serve() -> None:
             with channel(directory / "s") as to:
                 assert call(to, speaks.method)
 
-        return Listener(signer, directory / "s", speaks, serve, is_public=False)
+        return Listener(signer.process, directory / "s", speaks, serve, is_public=False)
 
-    def _proxy(self) -> Daemon:
+    def console(self) -> Listener:
+        words: list[Word] = ["console", "--output", "json", "--server", f"unix://{self.server.socket}"]
+        console = self.sandbox.start("console", *self.cap, binary(), *words)
+        port = urllib.parse.urlsplit(console.read()["url"]).port
+        assert port
+        return Listener(console, port, Http1.get("/main.js"), lambda: fetch(port, "/", tls=False))
+
+    def _proxy(self) -> Process:
         ports = {"inbound": receiver.PORT, "service": receiver.SERVICE_PORT, "outbound": OUTBOUND_PORT}
         config = self.sandbox.write("proxy.toml", _PROXY.format(socket=self.agent.socket, id=self.id, **ports))
-        return Daemon(self.sandbox, "proxy", "--config", config, wrapper=self.cap)
+        return Daemon(self.sandbox, "proxy", "--config", config, wrapper=self.cap).process
 
     def inbound(self) -> Listener:
         caller = receiver.Caller(self.server.admin("bundle", "show"))
@@ -166,7 +173,7 @@ class Deployment:
 
     def inbound_http2(self) -> Listener:
         listener = self.inbound()
-        listener.speaks, listener.tls = Grpc(receiver.REPORT), any_server("h2")
+        listener.speaks, listener.tls = Grpc(receiver.REPORT, 1 << 20), any_server("h2")
         return listener
 
     def outbound(self) -> Listener:

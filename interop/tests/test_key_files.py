@@ -65,7 +65,7 @@ def test_each_reader_takes_each_form_of_a_key(sandbox: Sandbox, form: str) -> No
     assert Machine(server, *flags("x509pop", leaf)).join()["attestation_type"] == "x509pop"
     Daemon(sandbox, "ksa signer", *signer_flags(server, leaf[1]))
     eventually(lambda: server.json("ksa", "status", "--cluster", "c")["signers"], "the signer's report")
-    [published] = json.loads(fetch(FEDERATION_PORT, "/ksa/c/keys"))["keys"]
+    [published] = json.loads(fetch(FEDERATION_PORT, "/ksa/c/openid/v1/jwks"))["keys"]
     assert published["kty"] == ("RSA" if kind == "rsa" else "EC")
 
 

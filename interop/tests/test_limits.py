@@ -86,6 +86,7 @@ def test_an_http_request_is_read_up_to_its_limits(deployment: Deployment) -> Non
         (deployment.metrics(), 16 * KIB),
         (deployment.forward_auth(), 32 * KIB),
         (inbound, 64 * KIB),
+        (deployment.console(), 64 * KIB),
     ]:
         usual = listener.speaks.calls(1)
         at, past = (usual[:-2] + b"x: ".ljust(size - len(usual) - 2, b"x") + b"\r\n\r\n" for size in (limit, limit + 1))
@@ -130,7 +131,7 @@ def fill(server: Server, method: str, count: int, request: Callable[[int], bytes
                 for pending in [stub.future(request(n), timeout=PATIENCE) for n in numbers[first : first + at_once]]:
                     pending.result()
             costs.append(cpu_seconds(server) - before)
-        print(f"{method}: {costs} s, {memory_mib(server, 'VmHWM')} MiB")
+        print(f"{method}: {costs} s, {memory_mib(server.process, 'VmHWM')} MiB")
         assert costs[-1] < MOST_GROWTH * max(costs[0], 0.1)
         return refusal(to, method, request(count))
 
@@ -143,7 +144,7 @@ def revoking(number: int) -> bytes:
 
 def broker_rule(number: int) -> bytes:
     texts = {1: f"r{number}", 2: "spiffe://a.test/w", 4: "other", 5: f"role{number}", 6: "a", 8: "p"}
-    return b"".join(field(*pair) for pair in texts.items())
+    return b"".join(field(*pair) for pair in texts.items()) + field(9, 60)
 
 
 def migration(number: int, audience: str) -> bytes:
@@ -193,7 +194,7 @@ def test_migrations_and_targets_fill_and_then_refuse(sandbox: Sandbox) -> None:
 )
 def test_a_large_file_is_read_up_to_its_limit(server: Server, command: list[str], text: str, mebibytes: int) -> None:
     path = server.sandbox.write("large", text.ljust(mebibytes * MIB))
-    run: list[Word] = [*capped(64, 4 * mebibytes), binary(), *command, path, "--server", f"unix://{server.socket}"]
+    run: list[Word] = [*capped(64, 10 * mebibytes), binary(), *command, path, "--server", f"unix://{server.socket}"]
     server.sandbox.run(*run)
     with path.open("a") as file:
         file.write(" ")

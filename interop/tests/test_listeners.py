@@ -35,7 +35,7 @@ def thorough(name: str) -> object:
 
 LISTENERS = [
     *("api", "federation", "metrics", "workload_api", "inbound"),
-    *map(thorough, ("admin", "broker", "sds", "ext_authz", "forward_auth", "signer", "inbound_http2", "outbound")),
+    *map(thorough, ("admin", "broker", "sds", "ext_authz", "forward_auth", "signer", "console", "inbound_http2", "outbound")),
 ]
 
 
@@ -66,30 +66,30 @@ def test_a_good_client_is_served_and_the_bad_ones_leave_nothing_behind(deploymen
             for misbehave in (slow, stalled, flooding, vanishing):
                 misbehave(clients)
             assert_served(listener)
-        daemon.process.until(has_let_go, "its descriptors to come back")
+        daemon.until(has_let_go, "its descriptors to come back")
         memory.append(memory_mib(daemon))
-    print(name, memory)
     assert memory[1] - memory[0] < LEAK_MIB
 
     count = 2 * DESCRIPTORS if listener.is_public else DESCRIPTORS // 4
     with beside(listener, lambda clients: clients.crowd(count, hosts=16)):
         assert_served(listener)
-        assert daemon.is_ready()
-    daemon.process.until(has_let_go, "its descriptors to come back")
-    assert "can't accept" not in daemon.process.log.read_text()
-    assert daemon.process.stop() == 0
+        assert deployment.server.is_ready()
+    daemon.until(has_let_go, "its descriptors to come back")
+    assert "can't accept" not in daemon.log.read_text()
+    assert daemon.stop() == 0
 
 
 @pytest.mark.slow("waits out a minute")
 def test_each_listener_drops_a_stalled_client_at_its_stated_time(deployment: Deployment) -> None:
     api, federation, broker = deployment.api(), deployment.federation(), deployment.broker()
-    metrics, inbound = deployment.metrics(), deployment.inbound()
+    metrics, inbound, console = deployment.metrics(), deployment.inbound(), deployment.console()
     cases = [
         ("the API's handshake", api, None, 10),
         ("the API without a credential", api, api.speaks.calls(1), 60),
         ("the federation handshake", federation, None, 10),
         ("a federation request's head", federation, federation.speaks.calls(1)[:-3], 20),
         ("the broker's form", broker, broker.speaks.calls(1)[:-3], 10),
+        ("the console's head", console, console.speaks.calls(1)[:-3], 5),
         ("a scrape", metrics, metrics.speaks.calls(1)[:-3], 10),
         ("the proxy's handshake", inbound, None, 10),
         ("the proxy's first head", inbound, inbound.speaks.calls(1)[:-3], 10),

@@ -22,7 +22,11 @@ fn utf16(text: &str) -> Vec<u8> {
 
 /// `run` reads the bytes that it is given. For `clean` it prints `expected`, which shows that it has understood them.
 async fn reads_alike(clean: &str, expected: &str, run: impl AsyncFn(Vec<u8>) -> Ran) {
-    let outcome = |ran: Ran| format!("{}{}exit {}", ran.stdout, ran.stderr, ran.code);
+    let outcome = |ran: Ran| {
+        // A daemon's log has times and ports.
+        let said: String = ran.stderr.lines().filter(|line| !line.contains(" INFO ")).collect();
+        format!("{}{said}exit {}", ran.stdout, ran.code)
+    };
     let reference = outcome(run(clean.into()).await);
     assert!(reference.contains(expected), "expected {expected:?}: {reference}");
     for form in forms(clean) {
@@ -61,7 +65,7 @@ async fn what_an_operator_hands_in_reads_the_same_however_it_was_saved() {
     let apply = |name: &str, text: &str| format!("apply --dry-run -f {}", write_file(&server, name, text).display());
     let edge =
         apply("edge.toml", "[[edge]]\ntrust_domain = 'b.test'\nallow = ['spiffe://b.test']\nbundle_file = 'file'");
-    let entry = "[[entry]]\nid = 'spiffe://a.test/web'\nparent = 'spiffe://a.test/node'\nselectors = ['unix:uid:1']\n";
+    let entry = "[[entry]]\nentry_id = 'e'\nid = 'spiffe://a.test/web'\nparent = 'spiffe://a.test/node'\nselectors = ['unix:uid:1']\n";
     let policy = write_file(&server, "policy.cedar", POLICY);
     let cases = "audience = 'api'\n[[case]]\ncaller = 'spiffe://a.test/web'\naction = 'Read'\nexpect = 'allow'\n";
     let selectors = json!([{ "type": "unix", "value": "uid:1" }]);

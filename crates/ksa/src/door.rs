@@ -14,14 +14,17 @@ use bonafide_runtime::{
     AnyAuthority, Shutdown, grpc,
     listen::{self, UnixSocket},
 };
-use tokio::net::UnixListener;
-use tonic::{Request, Response, Status};
+use tokio::{net::UnixListener, sync::Semaphore};
+use tonic::{Request, Response, Status, body::Body};
 
 use crate::{options::Settings, signer::Signer};
 
 const LIMITS: grpc::Limits = grpc::Limits { concurrent_calls: 1024, keep_alive: None };
 /// A token travels in a header, and the API server takes no larger ones.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// How many requests of more than [`USUAL_REQUEST_BYTES`] may be arriving.
+const LARGE_REQUESTS: usize = 64;
+const USUAL_REQUEST_BYTES: usize = 16 << 10;
 
 pub enum Door {
     File(UnixSocket),
@@ -62,6 +65,7 @@ impl Door {
         };
         tracing::info!(socket = %signer.settings.socket.display(), "serving the API server");
         let service = ExternalJwtSignerServer::new(Api(signer.clone())).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let large = Arc::new(Semaphore::new(LARGE_REQUESTS));
         loop {
             let (stream, _) = listen::accept(|| listener.accept()).await;
             // An abstract socket has no permissions, and root passes those of a file.
@@ -72,13 +76,19 @@ impl Door {
                 }
                 continue;
             }
-            let (service, shutdown) = (service.clone(), shutdown.clone());
+            let (service, shutdown, large) = (service.clone(), shutdown.clone(), large.clone());
             tokio::spawn(async move {
-                let route = |request| grpc::call(&service, as_v1(request));
+                let route = |request| grpc::call(&service, metered(as_v1(request), large.clone()));
                 grpc::serve(AnyAuthority::new(stream), LIMITS, route, shutdown.begun()).await;
             });
         }
     }
+}
+
+fn metered(request: grpc::Request, large: Arc<Semaphore>) -> http::Request<Body> {
+    let busy = |_| Status::resource_exhausted("too many large requests are in progress");
+    let take_place = move || large.clone().try_acquire_owned().map_err(busy);
+    request.map(|body| grpc::metered(Body::new(body), USUAL_REQUEST_BYTES, None, take_place))
 }
 
 /// Kubernetes 1.32 and 1.33 send the same messages under another package name.

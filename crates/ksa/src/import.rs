@@ -3,7 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use bonafide_core::PublicKey;
+use bonafide_core::{
+    PublicKey,
+    pem::{PemError, private_key, tidy},
+};
 use bonafide_keys::Zeroizing;
 use bonafide_runtime::files;
 
@@ -20,7 +23,8 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Imported>> {
 
 /// Takes what `--service-account-key-file` takes: any number of private keys, public keys and certificates.
 fn parse(text: &[u8]) -> anyhow::Result<Vec<Imported>> {
-    let text = Zeroizing::new(bonafide_core::pem::tidy(text)?);
+    ensure!(private_key(text).err() != Some(PemError::Encrypted), PemError::Encrypted);
+    let text = Zeroizing::new(tidy(text)?);
     let blocks = pem::parse_many(&*text).ok().context("a PEM block in it is damaged")?;
     let keys = blocks.into_iter().filter(|block| block.tag() != "EC PARAMETERS").map(|block| {
         from_der(Zeroizing::new(block.into_contents())).context(

@@ -61,21 +61,55 @@ where
     service.clone().call(request)
 }
 
-/// Takes a place for a request once it has grown past `free_bytes`, so that half-sent ones can't fill the memory.
+/// Takes a place for a request that is larger than `free_bytes`, so that half-sent ones can't fill the memory. It goes
+/// by the lengths that messages announce, since tonic sets that much aside at once.
 pub fn metered<P: Send + 'static>(
     body: Body,
     free_bytes: usize,
+    most_bytes: Option<usize>,
     take_place: impl Fn() -> Result<P, Status> + Send + 'static,
 ) -> Body {
-    let (mut received, mut place) = (0, None);
+    let (mut announced, mut place) = (Announced::default(), None);
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
         let frame = frame?;
-        received += frame.data_ref().map_or(0, Bytes::len);
-        if received > free_bytes && place.is_none() {
+        announced.follow(frame.data_ref().map_or(&[][..], |data: &Bytes| &data[..]));
+        if let Some(most) = most_bytes.filter(|most| announced.total > *most) {
+            return Err(Status::out_of_range(format!("this call may send at most {} KiB", most >> 10)));
+        }
+        if announced.total > free_bytes && place.is_none() {
             place = Some(take_place()?);
         }
         Ok::<_, Status>(frame)
     })))
+}
+
+/// The size that a body will have once the message that it has begun is whole.
+#[derive(Default)]
+struct Announced {
+    total: usize,
+    prefix_read: usize,
+    /// The prefix's last four bytes.
+    length: u32,
+    unread: usize,
+}
+
+impl Announced {
+    const PREFIX_BYTES: usize = 5;
+
+    fn follow(&mut self, mut bytes: &[u8]) {
+        loop {
+            let passed = self.unread.min(bytes.len());
+            self.unread -= passed;
+            let Some((next, rest)) = bytes[passed..].split_first() else { return };
+            bytes = rest;
+            self.length = (self.length << 8) | u32::from(*next);
+            self.prefix_read = (self.prefix_read + 1) % Self::PREFIX_BYTES;
+            if self.prefix_read == 0 {
+                self.unread = self.length as usize;
+                self.total = self.total.saturating_add(self.unread).saturating_add(Self::PREFIX_BYTES);
+            }
+        }
+    }
 }
 
 pub fn refuse(status: Status) -> Reply {
@@ -85,4 +119,19 @@ pub fn refuse(status: Status) -> Reply {
 /// `package.Service` and `Method`, from a call's path.
 pub fn service_and_method(path: &str) -> (&str, &str) {
     path.strip_prefix('/').and_then(|rest| rest.split_once('/')).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn announced_lengths_add_up_however_the_body_is_cut() {
+        let body = [&[0, 0, 0, 0, 2, 255, 255][..], &[1, 0, 0, 0, 0], &[0, 0, 1, 0, 0, 255]].concat();
+        for size in 1..=body.len() {
+            let mut announced = Announced::default();
+            body.chunks(size).for_each(|piece| announced.follow(piece));
+            assert_eq!(announced.total, 7 + 5 + 5 + 65_536);
+        }
+    }
 }

@@ -121,7 +121,8 @@ impl Newest {
         Self { open: VecDeque::new(), capacity }
     }
 
-    pub async fn spawn(&mut self, connection: impl Future<Output = ()> + Send + 'static) {
+    /// Takes the task that serves a new connection, and returns once there is room for it.
+    pub async fn keep(&mut self, connection: JoinHandle<()>) {
         self.open.retain(|(_, task)| !task.is_finished());
         if self.open.len() >= self.capacity
             && let Some((since, mut oldest)) = self.open.pop_front()
@@ -130,7 +131,7 @@ impl Newest {
             oldest.abort();
             let _its_socket_is_closed = oldest.await;
         }
-        self.open.push_back((Instant::now(), tokio::spawn(connection)));
+        self.open.push_back((Instant::now(), connection));
     }
 }
 

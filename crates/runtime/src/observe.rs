@@ -110,12 +110,13 @@ impl Observer {
                     let connection = http1::Builder::new()
                         .timer(TokioTimer::new())
                         .keep_alive(false)
+                        .max_header_size(MAX_HEAD_BYTES)
                         .max_buf_size(MAX_HEAD_BYTES)
                         .serve_connection(TokioIo::new(stream), service_fn(answer));
                     // A scraper that fails or stalls has only itself to tell.
                     let _ = tokio::time::timeout(REQUEST_TIMEOUT, connection).await;
                 };
-                open.spawn(serve).await;
+                open.keep(tokio::spawn(serve)).await;
             }
         });
         Ok(observer)

@@ -14,7 +14,6 @@ use bonafide_runtime::{
     strangers::{Room, Stranger, Strangers},
 };
 use bonafide_tls::{Authorizer, ClientVerifier, TrustSource, clock};
-use http_body_util::Limited;
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     io::Interest,
@@ -147,8 +146,8 @@ impl Router {
                 let _held_with_the_body = &place;
                 large.clone().try_acquire_owned().map_err(busy)
             };
-            let limited = |body| Body::new(Limited::new(body, MAX_ANONYMOUS_BYTES));
-            request = request.map(|body| grpc::metered(limited(body), SMALL_ANONYMOUS_BYTES, take_large));
+            request =
+                request.map(|body| grpc::metered(body, SMALL_ANONYMOUS_BYTES, Some(MAX_ANONYMOUS_BYTES), take_large));
         }
         let service = self.services.iter().find(|(name, _)| *name == listed.service);
         let reply = service.ok_or_else(|| Status::unimplemented("Bonafide does not serve this call"))?.1(request);

@@ -1,6 +1,6 @@
 //! HTTP: the page's files, and `/api/VIEW` behind the gate.
 
-use std::{convert::Infallible, rc::Rc, sync::Arc, time::Duration};
+use std::{convert::Infallible, rc::Rc, time::Duration};
 
 use bonafide_runtime::listen;
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use http_body_util::Full;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::net::TcpListener;
 use tonic::{Code, Status};
 
 use super::{Console, gate, views};
@@ -61,10 +61,10 @@ const FILES: &[(&str, &str)] = files![
 type Answer = Response<Full<Bytes>>;
 
 pub async fn serve(listener: TcpListener, console: Rc<Console>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
+    let mut open = listen::Newest::new(MAX_CONNECTIONS);
+    loop {
         let ((stream, _), console) = (listen::accept(|| listener.accept()).await, console.clone());
-        tokio::task::spawn_local(async move {
+        let serving = tokio::task::spawn_local(async move {
             let service = service_fn(|request: http::Request<Incoming>| {
                 let (head, console) = (request.into_parts().0, console.clone());
                 async move { Ok::<_, Infallible>(answer(&console, &head).await) }
@@ -72,13 +72,14 @@ pub async fn serve(listener: TcpListener, console: Rc<Console>) {
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEAD_TIMEOUT)
+                .max_header_size(MAX_HEAD_BYTES)
                 .max_buf_size(MAX_HEAD_BYTES)
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), service);
             // A browser that fails or stalls has only itself to tell.
             let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
-            drop(slot);
         });
+        open.keep(serving).await;
     }
 }
 

@@ -183,7 +183,7 @@ impl Api {
         let workload = |limit| SpiffeWorkloadApiServer::from_arc(session.clone()).max_decoding_message_size(limit);
         let large = |request: Request| {
             let (quota, owner) = (self.large_requests.clone(), session.caller.owner());
-            request.map(|body| grpc::metered(Body::new(body), MAX_REQUEST_BYTES, move || quota.take(owner)))
+            request.map(|body| grpc::metered(Body::new(body), MAX_REQUEST_BYTES, None, move || quota.take(owner)))
         };
         let sds = || SecretDiscoveryServiceServer::from_arc(session.clone()).max_decoding_message_size(MAX_ENVOY_BYTES);
         match service {

@@ -127,7 +127,11 @@ impl Endpoint {
         let stream = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream)).await??;
         let service = service_fn(async |request| Ok::<_, Infallible>(self.answer(request, from, stranger).await));
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_header_size(MAX_HEAD_BYTES)
+            .max_buf_size(MAX_HEAD_BYTES);
         let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
         if let Ok(ended) = timeout(CONNECTION_LIFETIME, connection.as_mut()).await {
             return Ok(ended?);

@@ -36,7 +36,7 @@ pub async fn serve(api: &Api, session: &Session, stream: CallerStream, close: im
         Ok::<_, Infallible>(answer.unwrap_or_else(|status| undecided(&status)))
     });
     let mut builder = http1::Builder::new();
-    builder.max_buf_size(MAX_HEAD_BYTES).half_close(true).auto_date_header(false);
+    builder.max_header_size(MAX_HEAD_BYTES).max_buf_size(MAX_HEAD_BYTES).half_close(true).auto_date_header(false);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
     // A proxy whose connection fails learns that by itself.
     tokio::select! {
