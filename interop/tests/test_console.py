@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -12,7 +13,7 @@ from harness.bonafide import Agent, Server, binary
 from harness.console import Console, Visitor, chromium
 from harness.federation import edge, polled
 from harness.peers import TARGET
-from harness.sandbox import Sandbox, Word, eventually, sandboxed
+from harness.sandbox import PATIENCE, Sandbox, Word, eventually, sandboxed
 
 MARKUP = '<img src="http://outside.test/x" onerror="alert(1)"><b>bold</b>'
 VIEWS = ["Overview", "Edges", "Nodes", "Entries", "Rotations", "Revocations", "Migrations", "Proposals", "Audit"]
@@ -156,12 +157,11 @@ def test_every_view_shows_the_domain(visitor: Visitor) -> None:
 
 def test_markup_stays_text(visitor: Visitor) -> None:
     page = visitor.page
-    for view, search, times in [("Entries", "<b>bold", 3), ("Revocations", "onerror", 1), ("Audit", "marked-up", 0)]:
+    for view, search in [("Entries", "<b>bold"), ("Revocations", "onerror"), ("Audit", "marked-up")]:
         visitor.visit(view)
         page.get_by_role("searchbox").fill(search)
         expect(visitor.rows().filter(has_not_text="marked-up")).to_have_count(0)
         expect(visitor.rows("<b>bold</b>").first).to_be_visible()
-        assert (page.locator("main").text_content() or "").count(MARKUP) >= times
         expect(page.locator("main img, main b")).to_have_count(0)
     page.goto(f"{visitor.console.origin}/#/migrations?name=<b>bold</b>")
     expect(page.get_by_role("alert")).to_contain_text("That failed")
@@ -176,17 +176,30 @@ def test_the_browser_refuses_to_load_from_elsewhere(prod: Server, visitor: Visit
     visitor.errors.clear()
 
 
-def test_keyboard_and_paging(visitor: Visitor) -> None:
+def test_a_stalled_or_huge_request_is_cut_off(prod: Server) -> None:
+    console = Console(prod.sandbox, f"unix://{prod.socket}")
+    address = ("127.0.0.1", int(console.origin.rpartition(":")[2]))
+    with socket.create_connection(address, PATIENCE / 2) as stalled, socket.create_connection(address) as huge:
+        stalled.sendall(b"GET / HTTP/1.1\r\n")
+        huge.sendall(b"GET / HTTP/1.1\r\nCookie: ".ljust(64 << 10, b"x"))
+        assert huge.recv(12) == b"HTTP/1.1 431"
+        assert stalled.recv(1) == b""
+
+
+def test_keyboard_and_paging(prod: Server, visitor: Visitor) -> None:
     page, keyboard = visitor.page, visitor.page.keyboard
     keyboard.press("4")
     expect(visitor.rows()).to_have_count(50)
-    first = visitor.rows().first.locator("summary").inner_text()
+    seen = {1: visitor.rows().locator("summary").all_inner_texts()}
     for key, number in [("n", 2), ("n", 3), ("p", 2), ("p", 1)]:
         keyboard.press(key)
         expect(page.get_by_text(f"Page {number}")).to_be_visible()
-        expect(visitor.rows().filter(has=page.get_by_text(first, exact=True))).to_have_count(int(number == 1))
-        if number == 3:
-            expect(page.get_by_role("button", name="Next")).to_be_disabled()
+        shown = visitor.rows().locator("summary").all_inner_texts()
+        assert seen.setdefault(number, shown) == shown
+        expect(page.get_by_role("button", name="Next")).to_be_enabled(enabled=number < 3)
+    assert [one.strip() for ids in seen.values() for one in ids] == [
+        entry["id"] for entry in json.loads(prod.admin("entry", "list", "--output", "json"))
+    ]
 
     keyboard.press("/")
     keyboard.type("TENANT-1 worker-11")

@@ -103,8 +103,9 @@ export const folded = (summary, rest) => h("details", {}, h("summary", {}, summa
  * @param {T[]} items
  * @param {(item: T) => string | number} keyOf
  * @param {Record<string, (item: T) => Content>} columns
+ * @param {number[]} percents The columns' widths, where long texts would otherwise squeeze short ones.
  */
-export function table(items, keyOf, columns) {
+export function table(items, keyOf, columns, percents = []) {
   const all = Object.entries(columns);
   /** @param {T} item */
   const row = (item) =>
@@ -118,7 +119,12 @@ export function table(items, keyOf, columns) {
     {},
     all.map(([name]) => h("th", { scope: "col" }, name)),
   );
-  return h("table", {}, h("thead", {}, head), h("tbody", {}, items.map(row)));
+  const widths = h(
+    "colgroup",
+    {},
+    percents.map((percent) => h("col", { width: `${percent}%` })),
+  );
+  return h("table", {}, widths, h("thead", {}, head), h("tbody", {}, items.map(row)));
 }
 
 /**

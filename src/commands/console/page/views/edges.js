@@ -95,11 +95,16 @@ export const edges = (visit) => [
     search: SEARCH,
     empty: EMPTY,
     show: (items) =>
-      table(items, (edge) => edge.trust_domain, {
-        Domain: (edge) => folded(code(edge.trust_domain), details(edge)),
-        Freshness: (edge) => [badge(edge.state, TONES[edge.state]), " ", quiet(age(edge)), aside(edge.last_error)],
-        Admits: (edge) => chips(edge.allow, 3),
-        Grants: (edge) => grants(edge, 3),
-      }),
+      table(
+        items,
+        (edge) => edge.trust_domain,
+        {
+          Domain: (edge) => folded(code(edge.trust_domain), details(edge)),
+          Freshness: (edge) => [badge(edge.state, TONES[edge.state]), " ", quiet(age(edge)), aside(edge.last_error)],
+          Admits: (edge) => chips(edge.allow, 3),
+          Grants: (edge) => grants(edge, 3),
+        },
+        [26, 26, 26, 22],
+      ),
   }),
 ];

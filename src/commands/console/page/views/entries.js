@@ -27,11 +27,16 @@ export const entries = (visit) => [
     search: "ID, parent, selector, attribute or hint",
     empty: "There is no entry. `bonafide entry create` makes one.",
     show: (items) =>
-      table(items, (entry) => entry.entry_id, {
-        Identity: (entry) => folded([code(entry.id), " ", entry.admin && badge("admin", "warn")], details(entry)),
-        Parent: (entry) => code(entry.parent),
-        Selectors: (entry) => chips(entry.selectors, 3),
-        Attributes: (entry) => chips(pairs(entry.attributes), 3),
-      }),
+      table(
+        items,
+        (entry) => entry.entry_id,
+        {
+          Identity: (entry) => folded([code(entry.id), " ", entry.admin && badge("admin", "warn")], details(entry)),
+          Parent: (entry) => code(entry.parent),
+          Selectors: (entry) => chips(entry.selectors, 3),
+          Attributes: (entry) => chips(pairs(entry.attributes), 3),
+        },
+        [39, 26, 19, 16],
+      ),
   }),
 ];

@@ -9,8 +9,8 @@ const state = ({ state }) => badge(state, state === "waiting" ? "warn" : "good")
 
 /** @param {string} line */
 function diffLine(line) {
-  if (line.startsWith("+")) return h("ins", {}, line);
-  return line.startsWith("-") ? h("del", {}, line) : line;
+  if (line.startsWith("  +")) return h("ins", {}, line);
+  return line.startsWith("  -") ? h("del", {}, line) : line;
 }
 
 /** @param {Proposal["changes"][number]} change */
