@@ -17,6 +17,7 @@ from harness import pki
 from harness.bonafide import Agent, Daemon, Server, binary
 from harness.clients import PERMISSION_DENIED, UNAVAILABLE, Client, ids
 from harness.evidence import present
+from harness.host import Host
 from harness.sandbox import Process, Sandbox, Word, as_user, eventually
 
 # Accounts that every Linux system has.
@@ -184,6 +185,44 @@ def test_a_handed_socket_gains_its_receiver_nothing(agent: Agent, client: Client
             if giver == "gone":
                 alice.stop()
             assert bob.attempt(*command, connected_fd=handed.fileno()).get("status") == UNAVAILABLE
+
+
+# While the agent is stopped, one user connects and exits, and another's client gets that socket and that PID.
+PID_REUSER = """
+import os, signal, socket, struct, subprocess, sys, time
+from pathlib import Path
+path, first, second, *client = sys.argv[1:]
+with socket.socket(socket.AF_UNIX) as probe:
+    probe.connect(path)
+    agent = struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+os.kill(agent, signal.SIGSTOP)
+while not all("(stopped)" in status.read_text() for status in Path(f"/proc/{agent}/task").glob("*/status")):
+    time.sleep(0.01)
+shared = socket.socket(socket.AF_UNIX)
+if not (pid := os.fork()):
+    os.setuid(int(first))
+    shared.connect(path)
+    os._exit(0)
+assert os.waitpid(pid, 0)[1] == 0
+Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
+env = {"SPIFFE_ENDPOINT_SOCKET": f"unix://{path}", "CONNECTED_FD": str(shared.fileno())}
+successor = subprocess.Popen([*client, "x509"], env=env, pass_fds=[shared.fileno()], user=int(second))
+os.kill(agent, signal.SIGCONT)
+assert successor.pid == pid
+successor.wait()
+"""
+
+
+def test_a_reused_pid_gains_nothing(sandbox: Sandbox, server: Server) -> None:
+    # It takes Linux 6.5, whose sockets pin the process that connected.
+    with Host(sandbox) as host:
+        agent = Agent(server, wrapper=host.inside)
+        client = Client.shared(sandbox, agent.socket)
+        for user in (ALICE, BOB):
+            spiffe_id = agent.register(user.pw_name, f"unix:uid:{user.pw_uid}")
+            client.under(as_user(user.pw_uid)).under(host.inside).wait_for(spiffe_id)
+        answer = host.run(sys.executable, "-c", PID_REUSER, agent.socket, ALICE.pw_uid, BOB.pw_uid, *client.command)
+        assert json.loads(answer).get("status") == UNAVAILABLE
 
 
 def test_a_connection_gains_nothing_when_its_process_runs_another_program(agent: Agent, client: Client) -> None:

@@ -505,3 +505,27 @@ async fn an_apply_that_began_before_its_callers_rights_were_withdrawn_changes_no
     );
     server.admin(["entry", "show", &entry]).ok().await;
 }
+
+#[tokio::test]
+async fn a_backup_breaks_off_when_its_callers_rights_are_withdrawn() {
+    let server = Server::start("a.test", "").await;
+    // 6 MB in all, which is more than the connection carries before anything is read.
+    let bulk: Vec<_> = (0..15).map(|index| format!("{index}{}", "x".repeat(2000))).collect();
+    let selectors = wire_selectors(&bulk.iter().map(String::as_str).collect::<Vec<_>>());
+    let large = |index: u32| types::Entry { selectors: selectors.clone(), ..wire_entry(&index.to_string(), "/node") };
+    for batch in [0..100, 100..200] {
+        create_all(&server, batch.map(&large).collect()).await;
+    }
+    let entry = server.create_entry("/operator", "/node", "--admin").await;
+    let operator = Remote::connect(&server, Some(&mint(&server, "spiffe://a.test/operator", 0).await.unwrap())).await;
+    let mut client = v1::recovery_client::RecoveryClient::new(operator.channel);
+    let mut pieces = client.backup(v1::BackupRequest::default()).await.unwrap().into_inner();
+
+    server.admin(["entry", "update", &entry, "--clear", "admin"]).ok().await;
+    let end = loop {
+        if let Err(status) = next_message(&mut pieces).await {
+            break status;
+        }
+    };
+    assert_eq!(end.code(), Code::PermissionDenied, "{end:?}");
+}
