@@ -2,8 +2,9 @@
 
 use bonafide_proto::{
     spire::bundle::{AppendBundleRequest, bundle_client::BundleClient},
-    v1::{self, approvals_client::ApprovalsClient},
+    v1::{self, approvals_client::ApprovalsClient, importer_client::ImporterClient},
 };
+use prost::Message;
 use serde_json::json;
 use tonic::Code;
 
@@ -141,7 +142,7 @@ async fn a_proposer_has_no_way_to_a_second_identity_without_approval() {
     let secret = world.file("secret", &"s".repeat(32));
 
     let root = types::X509Certificate { asn1: new_root("own").der().to_vec(), ..Default::default() };
-    let append = AppendBundleRequest { x509_authorities: vec![root], ..Default::default() };
+    let append = AppendBundleRequest { x509_authorities: vec![root.clone()], ..Default::default() };
     let appended = proposal_in(BundleClient::new(alice.clone()).append_bundle(append).await);
     let minted = proposal_in(mint_x509(&alice, "/bob").await);
     let invited = world.propose("/alice", "node invite --id ~/office").await;
@@ -158,7 +159,11 @@ async fn a_proposer_has_no_way_to_a_second_identity_without_approval() {
     let imported =
         r#"{"entries": [{"spiffe_id": "~/bob", "parent_id": "~/n", "selectors": [{"type": "a", "value": "b"}]}]}"#;
     let import = format!("import spire --file {}", world.file("entries.json", imported));
-    world.refuses("/alice", &import, "only the admin socket").await;
+    world.propose("/alice", &import).await;
+    let theirs = types::Bundle { trust_domain: "a.test".into(), x509_authorities: vec![root], ..Default::default() };
+    let finish = v1::import_request::Finish { bundle: Some(theirs.encode_to_vec()), ..Default::default() };
+    let whole = futures_util::stream::iter([v1::ImportRequest { finish: Some(finish), ..Default::default() }]);
+    assert_denied(ImporterClient::new(alice.clone()).import(whole).await, "only the admin socket");
 
     world.approve(&appended).await;
     assert_eq!(bundle_of(&world.server).await.x509_authorities.len(), 2);

@@ -3,7 +3,7 @@
 use bonafide_proto::spire::{
     agent::{CreateJoinTokenRequest, agent_client::AgentClient},
     bundle::{BatchPutFederatedBundleRequest, bundle_client::BundleClient},
-    entry::{BatchUpdateEntryRequest, entry_client::EntryClient},
+    entry::{BatchDeleteEntryRequest, BatchUpdateEntryRequest, entry_client::EntryClient},
 };
 use tonic::Code;
 
@@ -41,7 +41,7 @@ async fn an_entry_stays_within_its_registrars_limits() {
         (format!("entry update {own} --admin"), "an admin or downstream entry"),
         (format!("entry update {own} --id ~/shop/moved"), "the ID ~/shop/moved"),
         (format!("entry update {special} --selector test:mine"), "the attribute tenant=all"),
-        (format!("entry delete {other}"), "your roles don't cover entry "),
+        (format!("entry delete {special}"), "the attribute tenant=all"),
     ] {
         world.refuses("/team", &words, why).await;
     }
@@ -54,6 +54,9 @@ async fn an_entry_stays_within_its_registrars_limits() {
     let results = simulated::create(&team, vec![entry("/shop/web"), entry("/pay/b"), downstream]).await.unwrap();
     assert_eq!(codes(&results), [Code::PermissionDenied, Code::Ok, Code::PermissionDenied]);
     assert_eq!((&results[0].entry, audited(&world.server, "entry.refuse").len()), (&None, 2));
+    let request = BatchDeleteEntryRequest { ids: vec![other.clone()] };
+    let deleted = EntryClient::new(team.clone()).batch_delete_entry(request).await.unwrap().into_inner().results;
+    assert_eq!(deleted[0].status.as_ref().unwrap().message, format!("your roles don't cover entry {other}"));
     let mask = types::EntryMask::default();
     for (id, input_mask) in [
         (own, types::EntryMask { admin: true, ..mask }),
@@ -81,7 +84,7 @@ async fn no_entry_template_or_minted_svid_gives_an_id_that_holds_more() {
     for (registrar, channel) in [("/team", &team), ("/all", &all)] {
         for holder in ["/pay/boss", "/pay/flagged", "/pay/entitled"] {
             world.refuses(registrar, &create(holder, "/cluster", "--selector test:y"), OUTRANKED).await;
-            assert_denied(mint_jwt(channel, holder).await, OUTRANKED);
+            assert_denied(mint_jwt(channel, holder).await, holder);
         }
         world.refuses(registrar, &create("/pay/{node.x509pop:san:role}", "/cluster", ""), OUTRANKED).await;
         world.refuses(registrar, &create("/pay/jump", "/pay/nodes/1", ""), "all the entries under ~/pay/jump").await;

@@ -104,7 +104,7 @@ impl World {
     }
 
     fn add_edge(&self, domain: &str, flags: &str) -> String {
-        format!("federation add {domain} --bundle {} {flags}", self.foreign_root().display())
+        format!("federation add --trust-domain {domain} --bundle {} {flags}", self.foreign_root().display())
     }
 }
 

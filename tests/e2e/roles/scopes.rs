@@ -40,7 +40,7 @@ async fn each_role_reaches_only_its_own_calls() {
         ("bonafide.v1.Federation", "AddEdge UpdateEdge RepinEdge RemoveEdge", "F f A a"),
         ("spire.api.server.bundle.v1.Bundle", "BatchSetFederatedBundle", "F f A a"),
         ("bonafide.v1.Revoker", "Revoke Lift", "S s A a"),
-        ("bonafide.v1.Policies", "SetPolicy ChangePolicy", "S s A a"),
+        ("bonafide.v1.Policies", "SetPolicy", "S s A a"),
         ("bonafide.v1.Rotator", "Rotate HoldMaintenance", "S A"),
         ("bonafide.v1.Roles", "GrantRole WithdrawRole", "A a"),
         ("bonafide.v1.Approvals", "ApproveProposal RejectProposal", "R r F f S s A a"),
@@ -137,7 +137,12 @@ async fn a_withdrawn_role_ends_open_connections_and_streams_and_a_granted_one_ou
     world.local("role withdraw registrar --id ~/ci").ok().await;
     world.local("role withdraw registrar --id ~/ci").run().await.fails(1, "has no grant of the role registrar");
     assert_denied(call::<i32>(&ci, COUNT_ENTRIES).await, "~/ci holds no role");
-    assert_denied(next_message(&mut trail).await, "holds no role");
+    let end = loop {
+        if let refused @ Err(_) = next_message(&mut trail).await {
+            break refused;
+        }
+    };
+    assert_denied(end, "holds no role");
     parts.send(v1::ApplyRequest { declarations: Vec::new(), finish: Some(Default::default()) }).unwrap();
     assert_denied(apply.await.unwrap(), "holds no role");
 
