@@ -131,9 +131,10 @@ def test_a_server_whose_token_is_gone_has_no_heartbeat(sandbox: Sandbox) -> None
     assert "bonafide_server_can_sign 0" in server.get("/metrics")
 
 
+@pytest.mark.slow("it waits for a scheduled rotation")
 def test_a_rotation_that_fails_or_is_held_is_found(sandbox: Sandbox) -> None:
     certificate, key = pki.issue(sandbox, "root", "p256")
-    schedule = ["--rotate-every", "12s", "--publish-ahead", "9s", "--ca-ttl", "1h", "--max-svid-ttl", "5s"]
+    schedule = ["--rotate-every", "8s", "--publish-ahead", "3s", "--ca-ttl", "1h", "--max-svid-ttl", "5s"]
     bounds = ["--refresh-hint", "1s", "--revocation-bound", "2s"]
     server = Server(sandbox, *schedule, *bounds, "--upstream-cert", certificate, "--upstream-key", key)
     key.unlink()

@@ -7,6 +7,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 
+from harness import pki
 from harness.bonafide import Agent, Daemon, Server, binary
 from harness.federation import PARTNER, Origin, accept_offer
 from harness.peers import CHECKOUT, peer
@@ -41,9 +42,10 @@ def test_the_dashboards_panels_have_their_own_ids_and_places() -> None:
 
 def busy_domain(sandbox: Sandbox) -> list[Daemon]:
     """Each kind of daemon, once all that a labelled metric waits for has happened."""
+    root, _ = pki.issue(sandbox, "cluster", "p256")
     kubeconfig = {
         "current-context": "c",
-        "clusters": [{"name": "c", "cluster": {"server": f"http://{NOWHERE}"}}],
+        "clusters": [{"name": "c", "cluster": {"server": f"https://{NOWHERE}", "certificate-authority": str(root)}}],
         "users": [{"name": "c", "user": {"token": "none"}}],
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
     }

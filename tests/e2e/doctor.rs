@@ -258,6 +258,11 @@ async fn a_signer_is_checked_for_its_keys_and_its_readiness() {
     Report::of(doctor("c")).await.is_clean().has("ok", "keys", "version 1 signs").has("ok", "server", "pinned key");
     Report::of(doctor("d")).await.has("failure", "keys", "belongs to the cluster c");
 
+    let (closed, at_server) = (Port::reserve(), async || Report::of(server.admin("doctor")).await);
+    server.admin(format!("ksa target add --cluster c --url https://{}/", closed.address())).ok().await;
+    eventually("the target fails", async || at_server().await.finds("warning", "token keys", "don't reach")).await;
+    at_server().await.has("warning", "token keys", "its API server has not called yet");
+
     let node = server.admin("node list").json().await[0]["id"].as_str().unwrap().to_owned();
     server.admin(["revoke", "node", &node]).ok().await;
     eventually("it is shut out", async || !signer.is_ready().await).await;

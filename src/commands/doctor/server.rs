@@ -5,8 +5,8 @@ use bonafide_core::TrustDomain;
 use bonafide_proto::{
     channel::Channel,
     v1::{
-        self, EdgeStatus, KeyStatus, ServerStatus, admin_client::AdminClient, federation_client::FederationClient,
-        rotator_client::RotatorClient,
+        self, EdgeStatus, KeyStatus, KsaStatus, ServerStatus, admin_client::AdminClient,
+        federation_client::FederationClient, ksa_client::KsaClient, rotator_client::RotatorClient,
     },
 };
 use bonafide_runtime::checkup::{Checkup, PATIENCE};
@@ -52,6 +52,10 @@ pub async fn ask(channel: anyhow::Result<Channel>, is_remote: bool, checkup: &mu
         Ok(rotations) => rotations.keys.iter().for_each(|key| rotation(key, checkup)),
         // A viewer whose role has limits may not see them.
         Err(error) => checkup.warn("rotation", format!("rotations were not checked: {error}"), advice),
+    }
+    match answer(client!(KsaClient, channel.clone()).list_clusters(v1::KsaListRequest {})).await {
+        Ok(listed) => listed.clusters.iter().for_each(|status| cluster(status, checkup)),
+        Err(error) => checkup.warn("token keys", format!("clusters were not checked: {error}"), advice),
     }
     let edges = answer(client!(FederationClient, channel).list_edges(v1::ListEdgesRequest::default())).await;
     if let Some(listed) = checkup.require("partner", edges, advice) {
@@ -102,6 +106,21 @@ fn rotation(key: &KeyStatus, checkup: &mut Checkup) {
     } else if let Some(rotation) = key.rotation.as_ref().filter(|rotation| rotation.overdue) {
         let message = format!("the {purpose} key's rotation is held at {}", rotation.step);
         checkup.warn("rotation", message, "`bonafide rotate status` names what it waits for.");
+    }
+}
+
+fn cluster(status: &KsaStatus, checkup: &mut Checkup) {
+    let name = &status.cluster;
+    for signer in status.signers.iter().filter(|signer| !signer.waiting.is_empty()) {
+        checkup.warn(
+            "token keys",
+            format!("the signer {} of {name}: {}", signer.name, signer.waiting),
+            "Run `bonafide doctor signer` there, and check its API server's --service-account-signing-endpoint.",
+        );
+    }
+    for target in status.targets.iter().filter(|target| !target.error.is_empty()) {
+        let message = format!("the keys of {name} don't reach {}: {}", target.name, target.error);
+        checkup.warn("token keys", message, "Mend the target or remove it, since it holds any rotation.");
     }
 }
 
