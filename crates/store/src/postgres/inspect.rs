@@ -1,19 +1,17 @@
 //! Looking at the shared store without changing it.
 
-use std::ops::ControlFlow;
-
 use super::{
     Address, MIGRATIONS, connect,
     connection::{PATIENCE, wait},
     missing_migrations, reader,
 };
-use crate::{Position, backend::Result};
+use crate::{
+    Position,
+    backend::{EachRecord, Result},
+};
 
 /// Hands over every record. A database without our tables is left without them.
-pub fn inspect_database(
-    address: &Address,
-    each: &mut dyn FnMut(u8, &str, &[u8]) -> ControlFlow<()>,
-) -> Result<Position> {
+pub fn inspect_database(address: &Address, each: EachRecord<'_>) -> Result<Position> {
     let connection = connect(address)?;
     if wait(PATIENCE, missing_migrations(&connection.client))?.len() == MIGRATIONS.len() {
         return Ok(Position::default());

@@ -1,14 +1,17 @@
 //! Looking at the embedded store without changing it.
 
-use std::{ops::ControlFlow, path::Path};
+use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
 
 use super::{MIGRATIONS, READ, Sqlite, reader};
-use crate::{Position, StoreError, backend::Result};
+use crate::{
+    Position, StoreError,
+    backend::{EachRecord, Result},
+};
 
 /// Checks the file's pages, and hands over every record. It may be in use.
-pub fn inspect_file(path: &Path, each: &mut dyn FnMut(u8, &str, &[u8]) -> ControlFlow<()>) -> Result<Position> {
+pub fn inspect_file(path: &Path, each: EachRecord<'_>) -> Result<Position> {
     let absolute = std::path::absolute(path)?;
     let name = absolute.to_string_lossy().replace('%', "%25").replace('?', "%3f").replace('#', "%23");
     // Without a write-ahead log nobody has the store open, and a reader would leave a new log behind.
