@@ -74,6 +74,8 @@ def test_holders_are_the_same_on_every_replica(sandbox: Sandbox) -> None:
         first, second = replicas.servers
         agent = replicas.agent("node", 0)
         web = agent.register("web", "unix:uid:0")
-        eventually(lambda: sandbox.attempt(binary(), "svid", "fetch", "x509", "--socket", agent.socket).stdout, "an SVID")
+        eventually(
+            lambda: sandbox.attempt(binary(), "svid", "fetch", "x509", "--socket", agent.socket).stdout, "an SVID"
+        )
         [held] = second.json("audit", "holders", web)["holdings"]
         assert held["node"] == json.loads(first.admin("audit", "--action", "node.attest", "-o", "json"))["subject"]

@@ -196,7 +196,9 @@ def test_signing_keys_live_and_die_in_the_token(sandbox: Sandbox, key_type: str)
 
     rotate(server, "x509")
     rotate(server, "jwt")
-    eventually(lambda: sorted(private_keys(hsm)) == ["audit/1", "continuity/1", "jwt/2", "x509/2"], "the old keys to go")
+    eventually(
+        lambda: sorted(private_keys(hsm)) == ["audit/1", "continuity/1", "jwt/2", "x509/2"], "the old keys to go"
+    )
     agent = Agent(server)
     assert_sdk_accepts(agent, agent.register("web", ROOT))
     chain = json.loads(workload(agent, "svid", "fetch", "x509", "--output", "json").stdout)["svids"][0]["chain"]

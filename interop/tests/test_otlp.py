@@ -100,7 +100,9 @@ def site(sandbox: Sandbox) -> Iterator[Site]:
     collector, root = Collector(), pki.issue(sandbox, "otlp-root", "p256")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*pki.issue(sandbox, "otlp", "p256", root, "-addext", "subjectAltName=IP:127.0.0.1"))
-    servers = [ThreadingHTTPServer(("127.0.0.1", port), handler_for(collector)) for port in (COLLECTOR_PORT, SERVICE_PORT)]
+    servers = [
+        ThreadingHTTPServer(("127.0.0.1", port), handler_for(collector)) for port in (COLLECTOR_PORT, SERVICE_PORT)
+    ]
     servers[0].socket = tls.wrap_socket(servers[0].socket, server_side=True)
     for server in servers:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
@@ -151,7 +153,8 @@ def test_the_proxy_loses_nothing_to_a_busy_collector_and_denies_meanwhile(agent:
     assert (call("/read"), call("/write")) == (200, 403)
     [denied], [allowed] = eventually(lambda: collector.decisions("deny"), "two records"), collector.decisions("allow")
     assert (allowed.severity_number, denied.severity_number) == (SEVERITY_NUMBER_INFO, SEVERITY_NUMBER_WARN)
-    assert (allowed.event_name, abs(allowed.time_unix_nano / 1e9 - time.time()) < PATIENCE) == ("bonafide.decision", True)
+    assert allowed.event_name == "bonafide.decision"
+    assert abs(allowed.time_unix_nano / 1e9 - time.time()) < PATIENCE
     assert "permits" in allowed.body.string_value
     wanted = {"peer": agent.server.id("proxy"), "audience": "api", "action": "Read", "policy_version": 1}
     assert wanted.items() <= attributes(allowed).items()
@@ -175,7 +178,9 @@ def test_the_proxy_loses_nothing_to_a_busy_collector_and_denies_meanwhile(agent:
 
 
 @pytest.mark.parametrize("answer", [Answer(500), Answer(rejected=1)], ids=["failure", "partial"])
-def test_what_a_collector_refuses_is_not_sent_again_and_is_owned_up_to(agent: Agent, site: Site, answer: Answer) -> None:
+def test_what_a_collector_refuses_is_not_sent_again_and_is_owned_up_to(
+    agent: Agent, site: Site, answer: Answer
+) -> None:
     collector, daemon = site.collector, proxy(agent, site)
     collector.answer = answer
     assert call("/read") == 200
@@ -195,7 +200,8 @@ def test_the_agents_doors_send_theirs_too(sandbox: Sandbox, site: Site) -> None:
     token = eventually(lambda: sandbox.attempt(*fetch).stdout.strip(), "a token")
     request = json.dumps({"token": token, "audience": "api", "action": "Read"})
     door = ("-H", "workload.spiffe.io: true", f"unix://{agent.socket}", "bonafide.v1.Authorizer/Authorize")
-    assert json.loads(sandbox.run(peer("grpcurl") / "grpcurl", "-plaintext", "-d", "@", *door, stdin=request))["allowed"]
+    answer = sandbox.run(peer("grpcurl") / "grpcurl", "-plaintext", "-d", "@", *door, stdin=request)
+    assert json.loads(answer)["allowed"]
     [allowed] = eventually(lambda: site.collector.decisions("allow"), "a record")
     assert attributes(allowed)["peer"] == agent.server.id("proxy")
     assert site.collector.seen == {("/otlp", None, "bonafide")}
