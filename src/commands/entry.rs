@@ -15,8 +15,11 @@ use bonafide_tls::clock;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use super::admin::{ServerArgs, all_pages, client, name_and_value, span, whole_seconds};
-use crate::output::{Output, fields, moment, table};
+use super::{
+    admin::{ServerArgs, all_pages, client, name_and_value, span, whole_seconds},
+    selector_notes,
+};
+use crate::output::{Output, fields, moment, printable, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -176,9 +179,13 @@ fn selector(text: &str) -> Result<Selector, String> {
     })
 }
 
-/// An entry may come before its node does, so a parent that nothing answers to is only pointed out.
-async fn note_unknown_parent(admin: &mut AdminClient<Channel>, entry: &Entry) -> anyhow::Result<()> {
-    if !entry.parent.parse::<SpiffeId>()?.is_reserved() {
+/// An entry may come before its node does, so one that nothing matches is only pointed out.
+async fn note_slips(admin: &mut AdminClient<Channel>, entry: &Entry) -> anyhow::Result<()> {
+    let parent: SpiffeId = entry.parent.parse()?;
+    for note in entry.selectors.iter().filter_map(|selector| selector_notes::note(selector, parent.is_server())) {
+        eprintln!("note: {}", printable(&note));
+    }
+    if !parent.is_reserved() {
         let request = v1::ListEntriesRequest { spiffe_id: entry.parent.clone(), ..Default::default() };
         if admin.list_entries(request).await?.get_ref().entries.is_empty() {
             eprintln!("note: no node, invite or alias is named {} yet, so no agent has this entry", entry.parent);
@@ -246,7 +253,7 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
             fields.apply(&mut entry)?;
             let created = admin.create_entry(entry).await?.into_inner();
             // The entry is made, whatever becomes of the note.
-            let _ = note_unknown_parent(&mut admin, &created).await;
+            let _ = note_slips(&mut admin, &created).await;
             created
         }
         Command::Show { entry } => find(&mut admin, &entry).await?,

@@ -122,7 +122,10 @@ impl Router {
         let (service, method) = grpc::service_and_method(request.uri().path());
         let listed = access::look_up(service, method);
         let reply = listed
-            .ok_or_else(|| Status::permission_denied("no rule allows this call"))
+            .ok_or_else(|| match service {
+                "SpiffeWorkloadAPI" => Status::permission_denied("this is a server; workloads call an agent's socket"),
+                _ => Status::permission_denied("no rule allows this call"),
+            })
             .and_then(|listed| self.admit(listed, connection, request))
             .unwrap_or_else(|status| {
                 tracing::debug!(caller = %connection, call = listed.map(|call| call.method), reason = status.message(), "refused a call");

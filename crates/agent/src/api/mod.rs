@@ -213,7 +213,7 @@ impl Api {
                 }
                 None => grpc::refuse(Status::internal("the agent's API descriptions are damaged")),
             },
-            _ => grpc::refuse(Status::unimplemented("the agent has no such method")),
+            _ => grpc::refuse(Status::unimplemented("this is an agent's socket, which has no such method")),
         }
     }
 }
