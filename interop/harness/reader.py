@@ -66,8 +66,8 @@ class Terminal:
 
     def attempt(self, line: str) -> subprocess.CompletedProcess[str]:
         """Variables, functions and the working directory last from one line to the next. A question gets a yes."""
-        # `set -a` has exported the functions too, which can be too long for an environment.
-        state = "export -p; declare -f | sed '/^declare -fx/d'; echo cd ${PWD@Q}"
+        # `set -a` exports functions too, and one can be too long for an environment.
+        state = "export -p; export -nf $(compgen -A function); declare -f; echo cd ${PWD@Q}"
         keep = f"trap {shlex.quote(f'{{ {state}; }} > {self._state}')} EXIT"
         # Unlike the sandbox's own deadline, this one also ends the shell's children.
         argv = (
