@@ -56,6 +56,14 @@ def have_every_key_stolen(site: Site) -> None:
     assert not site.cluster_keys() & old
 
 
+def have_an_administrator_compromised(site: Site) -> None:
+    alice = site.server.id("people/alice")
+    site.server.admin("role", "grant", "admin", "--id", alice, "--unlimited")
+    site.follow("A compromised administrator")
+    assert alice in site.server.admin("revoke", "list")
+    assert alice not in site.server.admin("role", "list")
+
+
 def have_a_node_compromised(site: Site) -> None:
     stolen = site.token()
     assert site.server.id("web") + " " in site.follow("A compromised node")
@@ -94,6 +102,7 @@ def lose_the_key_encryption_key(site: Site) -> None:
 def test_the_runbooks_work_as_written(sandbox: Sandbox) -> None:
     site = Site(sandbox)
     site.follow("Beforehand")
+    have_an_administrator_compromised(site)
     lose_a_replica_and_then_the_database(site)
     have_every_key_stolen(site)
     have_a_node_compromised(site)
