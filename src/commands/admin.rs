@@ -25,7 +25,7 @@ pub struct ServerArgs {
     #[arg(long, global = true, env = "BONAFIDE_SERVER", value_name = "URL")]
     pub server: Option<String>,
     /// Over https: the identity to present, if you have several
-    #[arg(long = "as", global = true, value_name = "SPIFFE-ID")]
+    #[arg(long = "as", global = true, env = "BONAFIDE_AS", value_name = "SPIFFE-ID")]
     pub present: Option<SpiffeId>,
     /// Over https: the server's trust domain, if it is not your own
     #[arg(long, global = true, value_name = "TD")]

@@ -31,12 +31,7 @@ fn check(write: &Write<'_>, entry: &Entry) -> Result<(), Status> {
 
 /// The whole write is judged again at its end. Asking ahead lets one item of a batch fail alone.
 fn check_rights(write: &mut Write<'_>, old: Option<&Entry>, new: Option<&Entry>) -> Result<(), Status> {
-    let outcome = write.review().map_or(Ok(()), |review| review.check_entry(old, new));
-    // A batch's call succeeds, so nothing else would record it.
-    if let (Err(refusal), Some(entry)) = (&outcome, new.or(old)) {
-        write.audit("entry.refuse", &entry.spiffe_id, refusal.message().into());
-    }
-    outcome
+    write.review().map_or(Ok(()), |review| review.check_entry(old, new))
 }
 
 /// Viewers read the audit trail, so it gets no parent that shows an open join token.

@@ -184,9 +184,9 @@ async fn a_proposer_has_no_way_to_a_second_identity_without_approval() {
     }
     assert!(world.has_entry("/new").await);
 
-    world.approve(&invited).await;
+    world.approve(&world.propose("/alice", "node invite --id ~/late").await).await;
     world.local("role withdraw admin --id ~/bob").ok().await;
-    world.refuses("/alice", "node invite --id ~/office", "its approver ~/bob may no longer").await;
+    world.refuses("/alice", "node invite --id ~/late", "its approver ~/bob may no longer").await;
 }
 
 #[tokio::test]

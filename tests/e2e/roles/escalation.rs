@@ -9,7 +9,7 @@ use tonic::Code;
 
 use super::*;
 use crate::{
-    policy::{audited, permitting},
+    policy::permitting,
     simulated::{self, Make, Node, codes},
 };
 
@@ -53,7 +53,7 @@ async fn an_entry_stays_within_its_registrars_limits() {
     let downstream = types::Entry { downstream: true, ..entry("/pay/ca") };
     let results = simulated::create(&team, vec![entry("/shop/web"), entry("/pay/b"), downstream]).await.unwrap();
     assert_eq!(codes(&results), [Code::PermissionDenied, Code::Ok, Code::PermissionDenied]);
-    assert_eq!((&results[0].entry, audited(&world.server, "entry.refuse").len()), (&None, 2));
+    assert_eq!(results[0].entry, None);
     let request = BatchDeleteEntryRequest { ids: vec![other.clone()] };
     let deleted = EntryClient::new(team.clone()).batch_delete_entry(request).await.unwrap().into_inner().results;
     assert_eq!(deleted[0].status.as_ref().unwrap().message, format!("your roles don't cover entry {other}"));

@@ -80,7 +80,7 @@ async fn a_limited_viewer_sees_counts_and_pages_only_its_own() {
     }
 
     let list = async |words: &str, field: &str| column(&world.by("/viewer", words).json().await, field);
-    assert_eq!(list("entry list", "spiffe_id").await, ["/pay/a", "/pay/b", "/pay/c", "/pay/nodes/1"]);
+    assert_eq!(list("entry list", "id").await, ["/pay/a", "/pay/b", "/pay/c", "/pay/nodes/1"]);
     assert_eq!(list("node list", "id").await, [own_node.id.path()]);
     assert_eq!(list("federation list", "trust_domain").await, ["b.test"]);
     assert_eq!(list("policy list", "audience").await, ["pay-api"]);
