@@ -81,6 +81,7 @@ async fn a_change_waits_shows_its_diff_and_is_applied_by_another_who_could_make_
     let trail = ["create", "approve", "apply", "create", "reject"].map(|verb| format!("proposal.{verb}"));
     assert_eq!(audited(&world.server, "proposal."), trail);
     assert_eq!(audited(&world.server, "approval."), ["approval.bypass"]);
+    assert!(!world.server.admin("audit --action call.refuse").ok().await.contains("not applied yet"));
 
     let waive = world.propose("/alice", "approvals waive").await;
     assert_eq!(world.by("/team", "approvals status").json().await["required"], true);

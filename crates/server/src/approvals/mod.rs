@@ -32,7 +32,7 @@ const MAX_PROPOSAL_BYTES: usize = 4 << 20;
 /// How many may wait, and their bytes together.
 const ROOM_FOR_EACH: (usize, usize) = (100, 8 << 20);
 const ROOM_FOR_ALL: (usize, usize) = (1000, 64 << 20);
-const HEADER: &str = "bonafide-proposal";
+pub const HEADER: &str = "bonafide-proposal";
 
 /// It is stored while approvals are required.
 #[derive(Debug, Clone, Serialize, Deserialize)]

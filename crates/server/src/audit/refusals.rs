@@ -178,7 +178,9 @@ impl Context {
         let method = listed.map_or("unknown", |listed| listed.method);
         Box::pin(async move {
             let response = reply.await?;
+            // A change that waits for approval was not refused, and has a record of its own.
             let of_call = Status::from_header_map(response.headers());
+            let of_call = of_call.filter(|status| !status.metadata().contains_key(crate::approvals::HEADER));
             let of_items = response.extensions().get::<RefusedItems>().into_iter().flat_map(|items| &items.0);
             of_call.iter().chain(of_items).for_each(|status| context.record_refused_call(method, &connection, status));
             Ok(response)
