@@ -55,7 +55,7 @@ def browser(shared: Sandbox) -> Iterator[Browser]:
 @pytest.fixture(scope="module")
 def prod(shared: Sandbox) -> Server:
     """A domain with something in every view. The node db-1 went away before the revocation."""
-    server = Server(shared, domain="prod.example")
+    server = Server(shared, "--refresh-hint", "10m", domain="prod.example")
     agents = [Agent(server, f"node-{name}") for name in ("web-1", "web-2", "db-1")]
     trust(server, "reports.partner", 8441, "--grant", "orders-api:OrderRead", "--grant", "orders-api:OrderList")
     trust(server, "billing.example", 8442, "--grant", "ledger-api:InvoiceWrite")

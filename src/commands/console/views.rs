@@ -1,5 +1,7 @@
 //! What the page may ask for. Each item is the JSON that its command prints.
 
+use std::time::{Duration, Instant};
+
 use bonafide_proto::{
     channel::Channel,
     v1::{
@@ -17,6 +19,8 @@ use crate::commands::{
 
 const PAGE_SIZE: u32 = 50;
 const MAX_PAGE_SIZE: u32 = 200;
+/// After this, a page is shown as far as it is, and the next one searches on.
+const LONGEST_SEARCH: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Query {
@@ -61,12 +65,12 @@ impl Query {
         &self,
         mut fetch: impl AsyncFnMut(String, v1::Browse) -> Result<(Vec<Value>, String), Status>,
     ) -> Result<Value, Status> {
-        let (mut items, mut next) = (Vec::new(), self.page.clone());
+        let (mut items, mut next, began) = (Vec::new(), self.page.clone(), Instant::now());
         loop {
             let page_size = self.size.saturating_sub(items.len() as u32);
             let (found, token) = fetch(next, v1::Browse { search: self.search.clone(), page_size }).await?;
             items.extend(found);
-            if token.is_empty() || items.len() >= self.size as usize {
+            if token.is_empty() || items.len() >= self.size as usize || began.elapsed() > LONGEST_SEARCH {
                 return Ok(json!({ "items": items, "next": token }));
             }
             next = token;

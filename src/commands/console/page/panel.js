@@ -170,6 +170,7 @@ export function list(visit, view, { title, search, empty, show, parameters, filt
     back.ariaDisabled = String(trail.length === 0);
     forth.ariaDisabled = String(!next);
     if (page.items.length > 0) return show(page.items);
+    if (next) return h("p", { class: "empty" }, "Nothing so far. The next page searches on.");
     const nothing = input.value.trim() || checkbox.checked ? "Nothing matches." : empty;
     return h("p", { class: "empty" }, prose(trail.length > 0 ? "There is no more." : nothing));
   });
