@@ -287,6 +287,7 @@ impl<'a> Run<'a, '_> {
                 && self.write.review().is_none_or(|review| review.check_policy(audience).is_ok())
                 && policies::remove(self.write, audience, shadow)
             {
+                written.insert(audience.into());
                 self.differences.push([Item::policy(self.state, audience, shadow), None]);
             }
         }

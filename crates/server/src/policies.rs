@@ -131,15 +131,17 @@ pub fn check_room<'a>(
     state: &'a State,
     written: impl IntoIterator<Item = &'a str>,
 ) -> Result<(), Status> {
-    let audiences: BTreeSet<_> = state.policies.keys().map(|name| &**name).chain(written).collect();
-    if audiences.len() > MAX_AUDIENCES {
+    let written: BTreeSet<_> = written.into_iter().collect();
+    let new = written.iter().filter(|name| !state.policies.contains_key(**name)).count();
+    if state.policies.len() + new > MAX_AUDIENCES {
         return Err(Status::resource_exhausted(format!("a domain has policies for at most {MAX_AUDIENCES} audiences")));
     }
     let bytes = |head: Arc<PolicyHead>| -> usize {
         let texts = head.active.iter().chain(&head.shadow).filter_map(|one| text_of(write, &head.audience, *one));
         texts.map(|text| text.len()).sum()
     };
-    if audiences.into_iter().filter_map(|name| write.get(name)).map(bytes).sum::<usize>() > MAX_BYTES_IN_USE {
+    let of_others = state.all_policy_bytes - written.iter().map(|name| state.policy_bytes(name)).sum::<usize>();
+    if of_others + written.into_iter().filter_map(|name| write.get(name)).map(bytes).sum::<usize>() > MAX_BYTES_IN_USE {
         return Err(Status::resource_exhausted("a domain's active and shadow policies take at most 64 MiB together"));
     }
     Ok(())

@@ -66,6 +66,8 @@ pub struct State {
     pub migrations: migrations::Migrations,
     pub policies: BTreeMap<Arc<str>, Arc<PolicyHead>>,
     pub policy_versions: BTreeMap<Arc<str>, Arc<PolicyVersion>>,
+    /// The sum of [`Self::policy_bytes`] over all audiences.
+    pub all_policy_bytes: usize,
 
     bounds: Bounds,
     store_confirmed: Confirmed,
@@ -110,6 +112,7 @@ impl State {
             migrations: Default::default(),
             policies: BTreeMap::new(),
             policy_versions: BTreeMap::new(),
+            all_policy_bytes: 0,
             bounds,
             store_confirmed: Confirmed::Never,
             partner_confirmed: HashMap::new(),
@@ -168,9 +171,13 @@ impl State {
             crate::import::Origin::KIND => return set(&mut self.imports.origins, key, new(&record)),
             PolicyHead::KIND => {
                 followers.tell_all(News::Policy(&key));
-                return set(&mut self.policies, key, new(&record));
+                return self.recount_policy(&key, |state| set(&mut state.policies, key.clone(), new(&record)));
             }
-            PolicyVersion::KIND => return set(&mut self.policy_versions, key, new(&record)),
+            PolicyVersion::KIND => {
+                let audience = policies::audience_in(&key);
+                return self
+                    .recount_policy(audience, |state| set(&mut state.policy_versions, key.clone(), new(&record)));
+            }
             KeyRing::KIND => return set(&mut self.rings, key, new(&record)),
             Lock::KIND => return set(&mut self.locks, key, new(&record)),
             Lineage::KIND => return self.lineage = new(&record).unwrap_or_default(),

@@ -46,7 +46,27 @@ pub fn version_key(audience: &str, version: u64) -> String {
     format!("{version}/{audience}")
 }
 
+pub(super) fn audience_in(version_key: &str) -> &str {
+    version_key.split_once('/').unwrap_or_default().1
+}
+
 impl State {
+    /// Of the active and the shadow text.
+    pub fn policy_bytes(&self, audience: &str) -> usize {
+        [false, true]
+            .into_iter()
+            .filter_map(|shadow| self.policy_text(audience, shadow))
+            .map(|one| one.text.len())
+            .sum()
+    }
+
+    /// Makes a change to an audience's head or versions, which may come in any order.
+    pub(super) fn recount_policy(&mut self, audience: &str, change: impl FnOnce(&mut Self)) {
+        self.all_policy_bytes -= self.policy_bytes(audience);
+        change(self);
+        self.all_policy_bytes += self.policy_bytes(audience);
+    }
+
     pub fn policy_version(&self, audience: &str, version: u64) -> Option<&Arc<PolicyVersion>> {
         self.policy_versions.get(version_key(audience, version).as_str())
     }
