@@ -8,23 +8,23 @@ import grpc
 import pytest
 from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value  # type: ignore[import-untyped]
 
-from harness import receiver
+from harness import pki, receiver
 from harness.bad_clients import Clients, Listener, capped, memory_mib
-from harness.bonafide import Server, binary
+from harness.bonafide import Daemon, Server, binary
 from harness.listeners import FEDERATION_PORT, ISSUER, Deployment, call, channel, fetch, status_line
 from harness.sandbox import PATIENCE, Sandbox, Word
 
 KIB, MIB = 1 << 10, 1 << 20
 UNKNOWN_FIELD = 15
 # How much dearer the last quarter of a job may be than its first. Quadratic cost gives 7.
-MOST_GROWTH = 3
+MOST_GROWTH = 2.5
 
 
 def field(number: int, value: bytes | str | int) -> bytes:
     if isinstance(value, int):
         return bytes([number << 3]) + bytes(UInt64Value(value=value).SerializeToString()[1:])
     content = value.encode() if isinstance(value, str) else value
-    return bytes([number << 3 | 2]) + bytes(BytesValue(value=content).SerializeToString()[1:])
+    return bytes([number << 3 | 2]) + bytes(BytesValue(value=content).SerializeToString()[1:] or b"\0")
 
 
 def padding(size: int) -> bytes:
@@ -132,7 +132,7 @@ def fill(server: Server, method: str, count: int, request: Callable[[int], bytes
                     pending.result()
             costs.append(cpu_seconds(server) - before)
         print(f"{method}: {costs} s, {memory_mib(server.process, 'VmHWM')} MiB")
-        assert costs[-1] < MOST_GROWTH * max(costs[0], 0.1)
+        assert costs[-1] < MOST_GROWTH * max(costs[0], 0.2)
         return refusal(to, method, request(count))
 
 
@@ -152,15 +152,10 @@ def migration(number: int, audience: str) -> bytes:
     return field(1, f"m{number}") + field(2, audience) + field(3, "bearer") + field(4, secret) + field(7, 60_000)
 
 
-def policy(number: int) -> bytes:
-    return field(1, f"a{number}") + field(2, "//".ljust(2 * MIB - 1, "x") + "\n")
-
-
 COLLECTIONS = {
     "clusters": ("Ksa/InviteSigner", 1000, lambda n: field(1, f"c{n}") + field(2, 600), 20, "at most 1000 clusters"),
     "broker rules": ("Broker/SetBrokerRule", 10_000, broker_rule, 50, "at most 10000 rules"),
     "revocations": ("Revoker/Revoke", 40, revoking, 1, "40 MiB"),
-    "policy text": ("Policies/SetPolicy", 32, policy, 1, "at most 64 MiB"),
 }
 
 
@@ -175,16 +170,63 @@ def test_a_collection_fills_at_a_level_cost_and_then_refuses(sandbox: Sandbox, n
     server.json("status")
 
 
+@pytest.mark.slow("fills a server to its limits")
 def test_migrations_and_targets_fill_and_then_refuse(sandbox: Sandbox) -> None:
     server = capped_server(sandbox)
     server.admin("policy", "set", "--audience", "api", sandbox.write("empty.cedar", ""))
     refused = fill(server, "/bonafide.v1.Migrations/CreateMigration", 64, lambda n: migration(n, "api"))
     assert "an audience 64 at a time" in refused
 
+    def group(number: int) -> bytes:
+        return field(1, "m0") + field(4, field(1, f"g{number}") + field(2, f"spiffe://a.test/{number}"))
+
+    assert "up to 100 groups" in fill(server, "/bonafide.v1.Migrations/ChangeMigration", 100, group)
+
     server.admin("ksa", "invite", "--cluster", "c")
     target = f"{sandbox.directory}/keys"
     refused = fill(server, "/bonafide.v1.Ksa/AddTarget", 16, lambda n: field(1, "c") + field(2, f"{target}{n}"))
     assert "at most 16 targets" in refused
+
+
+@pytest.mark.slow("fills a server to its limits")
+def test_a_policy_costs_the_same_among_thousands_and_a_prune_makes_room(sandbox: Sandbox) -> None:
+    server, method = capped_server(sandbox), "/bonafide.v1.Policies/SetPolicy"
+    assert fill(server, method, 2000, lambda number: field(1, f"small{number}"), at_once=20) == ""
+    refused = fill(server, method, 32, lambda n: field(1, f"a{n}") + field(2, "//".ljust(2 * MIB - 1, "x") + "\n"))
+    assert "at most 64 MiB" in refused
+    server.admin("apply", "--prune", "-f", sandbox.write("one.toml", "[[policy]]\naudience = 'new'\ntext = '// new'"))
+
+
+@pytest.mark.slow("fills a server to its limits")
+def test_a_list_needs_paging_past_200000_entries(sandbox: Sandbox) -> None:
+    server, service = capped_server(sandbox), "/spire.api.server.entry.v1.Entry"
+    rest = field(3, field(1, "a.test") + field(2, "/node")) + field(4, field(1, "t") + field(2, "x"))
+
+    def batch(number: int, size: int = 5000) -> bytes:
+        ids = (field(1, "a.test") + field(2, f"/{number}/{index}") for index in range(size))
+        return b"".join(field(1, field(2, one) + rest) for one in ids) + field(2, b"")
+
+    # The 41st call holds no entry.
+    assert fill(server, f"{service}/BatchCreateEntry", 40, lambda n: batch(n, 5000 if n < 40 else 0)) == ""
+    with channel(server.socket) as to:
+        assert refusal(to, f"{service}/ListEntries", field(2, b"")) == ""
+        call(to, f"{service}/BatchCreateEntry", batch(40, 1))
+        assert "more than 200000 items" in refusal(to, f"{service}/ListEntries", field(2, b""))
+
+
+@pytest.mark.slow("seventeen keys")
+def test_a_signer_imports_sixteen_keys(server: Server) -> None:
+    sandbox = server.sandbox
+    keys = [pki.issue(sandbox, f"key{number}", "p256")[1].read_text() for number in range(17)]
+
+    def flags(count: int) -> list[Word]:
+        invite, directory = server.admin("ksa", "invite", "--cluster", "c"), sandbox.directory / f"s{count}"
+        place: list[Word] = ["--name", directory.name, "--data-dir", directory, "--socket", directory / "s"]
+        file = sandbox.write("keys.pem", "".join(keys[:count]))
+        return ["--cluster", "c", "--join", invite, *place, "--import-key", file]
+
+    assert "at most 16 keys" in sandbox.attempt(binary(), "ksa", "signer", *flags(17)).stderr
+    Daemon(sandbox, "ksa signer", *flags(16))
 
 
 @pytest.mark.slow("files of hundreds of megabytes")

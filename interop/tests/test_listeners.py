@@ -23,8 +23,8 @@ from harness.sandbox import Sandbox, eventually
 
 # Seconds. Under the 10 after which daemons drop a silent client, so that waiting those out doesn't pass.
 PROMPTLY = 8
-# Beyond the first round, which fills the allocator's pools.
-LEAK_MIB = 8
+# The first rounds fill the allocator's pools. Within this many, one must add less than this.
+MOST_ROUNDS, LEAK_MIB = 16, 1
 # Upstream connections that a proxy keeps for reuse.
 POOLED = 8
 
@@ -35,7 +35,10 @@ def thorough(name: str) -> object:
 
 LISTENERS = [
     *("api", "federation", "metrics", "workload_api", "inbound"),
-    *map(thorough, ("admin", "broker", "sds", "ext_authz", "forward_auth", "signer", "console", "inbound_http2", "outbound")),
+    *map(
+        thorough,
+        ("admin", "broker", "sds", "ext_authz", "forward_auth", "signer", "console", "inbound_http2", "outbound"),
+    ),
 ]
 
 
@@ -55,20 +58,20 @@ def assert_served(listener: Listener) -> None:
 def test_a_good_client_is_served_and_the_bad_ones_leave_nothing_behind(deployment: Deployment, name: str) -> None:
     listener: Listener = getattr(deployment, name)()
     listener.serve()
-    daemon, memory = listener.daemon, []
+    daemon, memory = listener.daemon, [0.0]
     usual = descriptors(daemon) + (POOLED if "bound" in name else 0)
 
     def has_let_go() -> bool:
         return descriptors(daemon) <= usual
 
-    for _ in range(2):
+    while len(memory) < 3 or memory[-1] - memory[-2] >= LEAK_MIB:
+        assert len(memory) <= MOST_ROUNDS, f"its memory keeps growing: {memory}"
         with Clients(listener) as clients:
             for misbehave in (slow, stalled, flooding, vanishing):
                 misbehave(clients)
             assert_served(listener)
         daemon.until(has_let_go, "its descriptors to come back")
         memory.append(memory_mib(daemon))
-    assert memory[1] - memory[0] < LEAK_MIB
 
     count = 2 * DESCRIPTORS if listener.is_public else DESCRIPTORS // 4
     with beside(listener, lambda clients: clients.crowd(count, hosts=16)):

@@ -1,10 +1,13 @@
 //! The small limits of `docs/limits.md`, each at its value and one past it. `interop/tests/test_limits.py` has the rest.
 
-use bonafide_proto::spire::types;
+use bonafide_proto::{channel::Channel, spire::types};
 use bonafide_runtime::{config::Span, listen};
 use bonafide_testkit::*;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
-use tonic::Code;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Code, Status};
 
 use crate::{federation::kit::write_file, simulated::*};
 
@@ -176,4 +179,50 @@ async fn a_socket_path_and_a_duration_hold_at_their_limits() {
     listen::unix(&path(107), 0o600, None).unwrap();
     assert!(listen::unix(&path(108), 0o600, None).unwrap_err().to_string().contains("107 bytes"));
     assert!("18250d".parse::<Span>().is_ok() && "18250d 1s".parse::<Span>().is_err());
+}
+
+/// `GetBundle` with `padding` bytes in a field that nobody knows. The request is whole once the sender is dropped.
+fn get_bundle(
+    channel: Channel,
+    padding: usize,
+) -> (mpsc::UnboundedSender<Vec<u8>>, impl Future<Output = Result<(), Status>>) {
+    let (mut mask, (sender, messages)) = (Vec::new(), mpsc::unbounded_channel());
+    prost::encoding::bytes::encode(15, &vec![0_u8; padding], &mut mask);
+    sender.send(mask).unwrap();
+    let call = async move {
+        let mut client = tonic::client::Grpc::new(channel);
+        client.ready().await?;
+        let path = "/spire.api.server.bundle.v1.Bundle/GetBundle".parse().unwrap();
+        let request = tonic::Request::new(UnboundedReceiverStream::new(messages));
+        client.client_streaming(request, path, tonic_prost::ProstCodec::<Vec<u8>, ()>::default()).await.map(drop)
+    };
+    (sender, call)
+}
+
+#[tokio::test]
+async fn calls_without_a_credential_hold_at_their_limits() {
+    const FRAMING: usize = 13;
+    let server = Server::start("a.test", "").await;
+    cap_memory(&server);
+    let mut channels = Vec::new();
+    for _ in 0..33 {
+        channels.push(Remote::connect(&server, None).await.channel);
+    }
+    let whole = |bytes: usize| {
+        let (sender, call) = get_bundle(channels[32].clone(), bytes - FRAMING);
+        drop(sender);
+        call
+    };
+    whole(128 << 10).await.unwrap();
+    assert_eq!(code(whole((128 << 10) + 1).await), Code::OutOfRange);
+
+    // Small ones on one connection, and large ones on many.
+    for (limit, connections, padding) in [(16, 1, 0), (512, 33, 2 << 10)] {
+        let begin = |number: usize| get_bundle(channels[number % connections].clone(), padding);
+        let (senders, mut calls): (Vec<_>, FuturesUnordered<_>) = (0..=limit).map(begin).unzip();
+        assert_eq!(code(in_time("a refusal", calls.next()).await.unwrap()), Code::ResourceExhausted);
+        drop(senders);
+        let others = in_time("the other answers", calls.collect::<Vec<_>>()).await;
+        assert!(others.iter().all(Result::is_ok), "{others:?}");
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bonafide_core::pem;
+use bonafide_core::{key::Fingerprint, pem};
 use bonafide_testkit::*;
 use serde_json::json;
 
@@ -41,13 +41,16 @@ async fn configuration_reads_the_same_however_it_was_saved() {
     let (file, data) = (directory.path().join("file"), directory.path().join("data"));
     let proxy = "socket = 'unix:///a'\n[[outbound]]\nlisten = '127.0.0.1:0'\nupstream = 'unix:///b'\n\
                  server_id = 'spiffe://a.test/b'\n";
-    let signer = format!("ksa signer --cluster c --name s --socket {0}/s --data-dir {0} --kubeconfig", data.display());
+    let (nobody, data) = (Port::reserve(), data.display());
+    let invite = format!("bonafide://{}/a.test/{}/token", nobody.address(), Fingerprint::of(b"key"));
+    let signer =
+        format!("ksa signer --cluster c --name s --join {invite} --socket {data}/s --data-dir {data} --kubeconfig");
     let kubeconfig = "current-context: c\ncontexts:\n- name: c\n  context: {cluster: c}\n\
                       clusters:\n- name: c\n  cluster: {server: 'http://127.0.0.1:0'}\n";
     for (command, clean, expected) in [
         ("server --config", "trust_domain = 'a.test'\n", "--data-dir is required"),
         ("agent --config", "data_dir = 'unused'\n", "--socket is required"),
-        ("ksa signer --config", "data_dir = 'unused'\nname = 's'\n", "--cluster is required"),
+        ("ksa signer --config", "data_dir = 'unused'\n", "a new signer needs --join"),
         ("proxy --check --config", proxy, "exit 0"),
         (signer.as_str(), kubeconfig, "the API server must be authenticated"),
     ] {
