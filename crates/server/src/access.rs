@@ -116,7 +116,7 @@ pub const TABLE: &[(&str, Rule, &[&str])] = &[
     (BROKER, Rule::Whole(Viewer), &["ListBrokerRules"]),
     (BROKER, Rule::Whole(SecurityOfficer), &["DeleteBrokerRule"]),
     (BROKER, Rule::Admin, &["SetBrokerRule"]),
-    (IMPORTER, Rule::Whole(Viewer), &["GetMove"]),
+    (IMPORTER, Rule::Scoped(Viewer), &["GetMove"]),
     (IMPORTER, Rule::Admin, &["Import", "EndMove", "AdmitSerial", "InviteReplacement"]),
     (POLICIES, Rule::Scoped(Viewer), &["GetPolicy", "ListPolicies"]),
     (POLICIES, Rule::Whole(Viewer), &["GetRules"]),

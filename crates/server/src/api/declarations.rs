@@ -57,7 +57,7 @@ impl Declarations for Api {
         let write = self.log.write_alone(actor, move |write, state| {
             let differences = declared.apply(write, state, finish.prune)?;
             if finish.dry_run {
-                write.discard();
+                write.make_dry_run();
             }
             Ok(differences)
         });

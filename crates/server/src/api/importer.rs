@@ -45,8 +45,13 @@ impl Importer for Api {
         reply(self.log.write_alone(actor, move |write, state| context.import(write, state, cargo, &finish)).await?)
     }
 
-    async fn get_move(&self, _: Request<v1::GetMoveRequest>) -> Reply<v1::MoveStatus> {
-        reply(import::status(&self.log.state(), clock::now().unix()))
+    async fn get_move(&self, request: Request<v1::GetMoveRequest>) -> Reply<v1::MoveStatus> {
+        let (rights, state) = (Caller::of(&request)?.rights(), self.log.state());
+        let mut status = import::status(&state, clock::now().unix());
+        for nodes in [&mut status.nodes_under_spire, &mut status.spire_agents] {
+            nodes.retain(|id| state.nodes.get(id).is_some_and(|node| rights.sees_node(&state, node)));
+        }
+        reply(status)
     }
 
     async fn end_move(&self, request: Request<v1::EndMoveRequest>) -> Reply<v1::MoveStatus> {

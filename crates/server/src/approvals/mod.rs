@@ -124,7 +124,7 @@ pub fn gate(
             return decide::redeem(write, review, same, approver, changes).map(|()| None);
         }
         // A controller asks again and again.
-        write.take_back();
+        write.discard();
         return Ok(Some(waits(&same.shown)));
     }
 
@@ -147,7 +147,7 @@ pub fn gate(
         approver: None,
     };
     check_room(&state.approvals, &proposal, unix)?;
-    write.take_back();
+    write.discard();
     for expired in state.approvals.proposals.values().filter(|one| one.is_expired(unix)) {
         expired.close(write, "proposal.expire");
     }

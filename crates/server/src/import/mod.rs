@@ -181,7 +181,7 @@ impl Context {
         importer.entries(cargo.entries);
         let report = importer.report.finish(missing.unwrap_or_default());
         if finish.dry_run {
-            write.discard();
+            write.make_dry_run();
         }
         Ok(report)
     }

@@ -103,18 +103,18 @@ impl<'a> Write<'a> {
             }
         }
         if self.is_dry_run {
-            self.take_back();
+            self.discard();
         }
         Ok(Ok(made))
     }
 
     /// Makes it a dry run: it is judged as any other, and then nothing of it is kept.
-    pub fn discard(&mut self) {
+    pub fn make_dry_run(&mut self) {
         self.is_dry_run = true;
     }
 
-    /// Undoes all that this write has done so far.
-    pub fn take_back(&mut self) {
+    /// Takes back all that this write has done so far. That is not judged, so its caller must learn nothing of it.
+    pub fn discard(&mut self) {
         self.pending.truncate(self.start);
         (self.audit, self.issued) = Default::default();
     }
