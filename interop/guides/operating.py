@@ -78,5 +78,6 @@ def ksa(reader: Reader) -> None:
     reader.server()
     reader.write_kubeconfig("/etc/kubernetes/ksa.conf")
     reader.sh("mkdir -p /etc/kubernetes/pki /srv/www/prod", "openssl genrsa -out /etc/kubernetes/pki/sa.key 2048")
+    assert "can't read the cluster" in reader.through("ksa rotate")
     assert "KSASigningKeyVersion 2" in reader.through("ksa status")
     assert "/srv/www/prod/jwks.json" in reader.through("target list")
