@@ -54,7 +54,7 @@ def channel(path: Path) -> grpc.Channel:
 
 def call(to: grpc.Channel, method: str, request: bytes = b"") -> bytes:
     stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = to.unary_unary(method)
-    return stub(request, timeout=PATIENCE, metadata=[("workload.spiffe.io", "true")])
+    return stub(request, timeout=PATIENCE, metadata=(("workload.spiffe.io", "true"),))
 
 
 def port_of(address: str) -> int:

@@ -1,4 +1,4 @@
-"""The sizes on the wire and the large limits of docs/limits.md, at their value and past it, with daemons under a cap."""
+"""The sizes on the wire and the large limits of docs/limits.md, at their value and past it, under a cap."""
 
 import os
 from collections.abc import Callable, Iterator

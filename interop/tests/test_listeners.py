@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from socket import create_connection
 
 import pytest
 
@@ -80,6 +81,24 @@ def test_a_good_client_is_served_and_the_bad_ones_leave_nothing_behind(deploymen
     daemon.until(has_let_go, "its descriptors to come back")
     assert "can't accept" not in daemon.log.read_text()
     assert daemon.stop() == 0
+
+
+def test_a_crowd_pushes_out_no_caller_that_has_shown_the_proxy_a_credential(deployment: Deployment) -> None:
+    listener, roots = deployment.inbound(), deployment.server.admin("bundle", "show")
+    token = {"authorization": f"Bearer {deployment.token(receiver.AUDIENCE)}"}
+    certified = receiver.Caller(roots, receiver.svid_files(deployment.agent, "caller"))
+    with Clients(listener) as clients:
+        callers = [(certified.connect(), {}), (receiver.Caller(roots).connect(), token)]
+        for connection, headers in callers:
+            clients.callback(connection.close)
+            assert connection.ask(headers=headers).status == 200
+        # From their address, so that they would be its oldest strangers.
+        crowd = [clients.enter_context(create_connection(("127.0.0.1", receiver.PORT))) for _ in range(DESCRIPTORS)]
+        eventually(lambda: is_closed(crowd[-1]), "the room to be full")
+        clients.crowd(2, hosts=2)
+        eventually(lambda: is_closed(crowd[1]), "two to make way")
+        assert not is_closed(crowd[2])
+        assert [connection.ask(headers=headers).status for connection, headers in callers] == [200, 200]
 
 
 @pytest.mark.slow("waits out a minute")

@@ -79,9 +79,9 @@ pub struct SourceArgs {
 }
 
 pub fn parse_bundle(contents: &[u8]) -> anyhow::Result<v1::Bundle> {
-    if pem::without_bom(contents).trim_ascii_start().starts_with(b"{") {
+    if contents.trim_ascii_start().starts_with(b"{") {
         let bundle = Bundle::from_json(contents)?;
-        let listed: serde_json::Value = serde_json::from_slice(pem::without_bom(contents))?;
+        let listed: serde_json::Value = serde_json::from_slice(contents)?;
         let all_skipped = bundle.fingerprints().next().is_none() && listed["keys"].get(0).is_some();
         ensure!(
             !all_skipped,
