@@ -169,7 +169,7 @@ async fn x509pop_needs_a_trusted_chain_and_a_fresh_proof_over_both_nonces() {
         (Host::issued(named("web", KeyUsagePurpose::KeyAgreement), &site.root), Code::PermissionDenied),
         (Host { chain: vec![host.chain[0].clone(); 6], key: new_key() }, Code::InvalidArgument),
         (Host { chain: vec![b"not a certificate".to_vec()], key: new_key() }, Code::InvalidArgument),
-        (Host { chain: vec![vec![0; 200_000]], key: new_key() }, Code::Unknown),
+        (Host { chain: vec![vec![0; 200_000]], key: new_key() }, Code::OutOfRange),
     ] {
         let status = site.attest_with(Make::Spire, &host, |_| panic!("it was challenged")).await.err().unwrap();
         assert_eq!(status.code(), expected, "{status:?}");
