@@ -112,4 +112,5 @@ def test_each_crate_packs_its_licence_and_all_of_its_source(tmp_path: Path) -> N
 @pytest.mark.slow("it compiles each crate from its package")
 def test_each_crate_builds_from_its_package(sandbox: Sandbox) -> None:
     # Cargo takes a packaged dependency for unchanged while its version is, so no earlier build may be used.
-    cargo("package", "--workspace", "--locked", "--allow-dirty", "--target-dir", sandbox.directory)
+    quicker = "--config=profile.dev.debug=false"
+    cargo("package", "--workspace", "--locked", "--allow-dirty", quicker, "--target-dir", sandbox.directory)
