@@ -2,7 +2,10 @@
 
 use bonafide_proto::spire::{
     agent::{CreateJoinTokenRequest, agent_client::AgentClient},
-    bundle::{BatchPutFederatedBundleRequest, bundle_client::BundleClient},
+    bundle::{
+        BatchDeleteFederatedBundleRequest, BatchPutFederatedBundleRequest, batch_delete_federated_bundle_request::Mode,
+        bundle_client::BundleClient,
+    },
     entry::{BatchDeleteEntryRequest, BatchUpdateEntryRequest, entry_client::EntryClient},
 };
 use tonic::Code;
@@ -224,6 +227,14 @@ async fn a_federation_admin_takes_over_no_id_that_holds_a_role() {
     let repin = format!("federation repin b.test --bundle {}", world.foreign_root().display());
     world.refuses("/all", &repin, OUTRANKED).await;
     world.refuses("/all", "federation remove b.test", OUTRANKED).await;
+
+    // Deleting a bundle can delete the entries that federate with it.
+    world.local(&world.add_edge("d.test", "--allow spiffe://d.test")).ok().await;
+    let entry = world.entry("/web", "/cluster", "--federates-with d.test").await;
+    let request = BatchDeleteFederatedBundleRequest { trust_domains: vec!["d.test".into()], mode: Mode::Delete.into() };
+    let results = bundles.batch_delete_federated_bundle(request).await.unwrap().into_inner().results;
+    assert!(results[0].status.as_ref().unwrap().message.contains("the role registrar"), "{results:?}");
+    world.local(&format!("entry show {entry}")).ok().await;
 }
 
 #[tokio::test]
@@ -233,6 +244,8 @@ async fn a_security_officer_revokes_anybody_but_hands_back_no_more_than_it_holds
     let policy = world.file("policy", &permitting("Read"));
     world.entry("/pay/root", "/pay/nodes/vault", "--admin").await;
     world.entry("/shop/web", "/pay/nodes/shared", "").await;
+    let secret = format!("--form bearer --rounds 1 --secret-file {}", world.file("secret", &"s".repeat(32)));
+    world.local(&format!("migration create key --audience pay-api --principal ~/pay/web {secret}")).ok().await;
     for alias in ["/pay/nodes/vault", "/pay/nodes/shared"] {
         Node::join(&world.server, Make::Bonafide, alias).await;
     }

@@ -89,7 +89,7 @@ async fn a_limited_viewer_sees_counts_and_pages_only_its_own() {
     assert_eq!(column(&world.by("/viewer", "role mine").json().await["roles"], "role"), ["viewer"]);
     let status = world.by("/viewer", "status").json().await;
     assert_eq!(json!([status["entries"], status["nodes"]]), json!([4, 1]));
-    world.refuses("/viewer", &format!("entry show {hidden}"), "not found").await;
+    world.refuses("/viewer", &format!("entry show {hidden}"), "no entry has the ID").await;
     world.refuses("/viewer", "policy show --audience shop-api", "has no policy").await;
     world.refuses("/viewer", "revoke status ~/shop/a", "not revoked").await;
 
