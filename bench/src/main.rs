@@ -129,7 +129,7 @@ async fn measure(
         let lines: Vec<_> = lines.iter().copied().filter(|line| scenario.rows.contains(line.row)).collect();
         let Some(first) = lines.first() else { continue };
         let limit = match section {
-            Section::Fleet | Section::Backup => FLEET_LIMIT,
+            Section::Fleet | Section::Backup | Section::Interfaces => FLEET_LIMIT,
             Section::Soak => SCENARIO_LIMIT + fleet.soak,
             _ => SCENARIO_LIMIT,
         };

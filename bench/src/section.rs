@@ -5,7 +5,9 @@ use clap::ValueEnum;
 use crate::{
     report::{Figures, Finding},
     row::Line,
-    scenarios::{self, Scenario, adoption, backup, decisions, federation, fleet, ksa, kubernetes, proxy, soak},
+    scenarios::{
+        self, Scenario, adoption, backup, decisions, federation, fleet, interfaces, ksa, kubernetes, proxy, soak,
+    },
     system::System,
 };
 
@@ -21,6 +23,7 @@ pub enum Section {
     Fleet,
     Backup,
     Soak,
+    Interfaces,
 }
 
 impl Section {
@@ -43,6 +46,7 @@ impl Section {
             Self::Fleet => &[fleet::OWN, fleet::STOCK],
             Self::Backup => &[backup::SCENARIO],
             Self::Soak => &[soak::SCENARIO],
+            Self::Interfaces => &[interfaces::SCENARIO],
         }
     }
 
@@ -62,6 +66,7 @@ impl Section {
             Self::Fleet => "A fleet",
             Self::Backup => "Backup and restore",
             Self::Soak => "A soak",
+            Self::Interfaces => "Every interface",
         }
     }
 
@@ -83,6 +88,7 @@ impl Section {
             Self::Ksa => vec![ksa::finding(line, figures)],
             Self::Fleet => fleet::table::findings(line, figures),
             Self::Backup => fleet::table::by_store(line, figures).map(|(_, finding)| finding).collect(),
+            Self::Interfaces => interfaces::findings(line, figures),
             Self::Soak => vec![soak::finding(line, figures)],
             _ => vec![Finding::among(line, &self.systems()[1..], figures)],
         }

@@ -13,7 +13,7 @@ use rustls::pki_types::CertificateDer;
 
 pub use self::{
     admin::{Admin, check_created, entry},
-    node::{Node, attest},
+    node::{Node, attest, connect},
     workload::{Workload, X509Stream},
 };
 use crate::deployment::DOMAIN;

@@ -40,6 +40,10 @@ impl Node {
         Ok(Self { id, channel: connect(deployment, source, Some(identity)).await? })
     }
 
+    pub fn channel(&self) -> Channel {
+        self.channel.clone()
+    }
+
     pub async fn sign_x509(&self, params: Vec<NewX509svidParams>) -> Result<Vec<batch_new_x509svid_response::Result>> {
         let request = BatchNewX509svidRequest { params };
         Ok(SvidClient::new(self.channel.clone()).batch_new_x509svid(request).await?.into_inner().results)
@@ -71,7 +75,7 @@ pub async fn attest(channel: Channel, key: &PrivateKey, token: String, as_ours: 
     Ok((convert::spire::id("node ID", svid.id.as_ref())?, identity))
 }
 
-async fn connect(deployment: &Deployment<'_>, source: Ipv4Addr, identity: Option<Identity>) -> Result<Channel> {
+pub async fn connect(deployment: &Deployment<'_>, source: Ipv4Addr, identity: Option<Identity>) -> Result<Channel> {
     let socket = TcpSocket::new_v4()?;
     socket.bind((source, 0).into())?;
     let stream = socket.connect(deployment.address).await?;

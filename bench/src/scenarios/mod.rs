@@ -17,6 +17,7 @@ pub mod decisions;
 mod entries;
 pub mod federation;
 pub mod fleet;
+pub mod interfaces;
 pub mod ksa;
 pub mod kubernetes;
 mod large;

@@ -18,7 +18,7 @@ pub fn id(path: &str) -> Result<SpiffeId> {
 
 pub struct Origin {
     pub admin: Admin,
-    _server: Daemon,
+    pub server: Daemon,
 }
 
 impl Origin {
@@ -30,6 +30,6 @@ impl Origin {
         })?;
         let socket = server.file(ADMIN_SOCKET);
         let admin = server.wait_for(async || Admin::connect(&socket).await).await?;
-        Ok(Self { admin, _server: server })
+        Ok(Self { admin, server })
     }
 }

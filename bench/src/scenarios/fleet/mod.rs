@@ -33,6 +33,9 @@ pub struct Options {
     /// The stores that the fleet is measured on
     #[arg(long, value_delimiter = ',', default_value = "sqlite,postgres")]
     pub stores: Vec<Store>,
+    /// How much of the large state every interface is timed on
+    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = clap::value_parser!(u8).range(1..=100))]
+    pub large_percent: u8,
     /// How long the soak lasts
     #[arg(long, value_name = "T", default_value = "30m", value_parser = humantime::parse_duration)]
     pub soak: std::time::Duration,
