@@ -94,19 +94,15 @@ fn notes(status: &ServerStatus, edges: &[EdgeStatus]) -> Vec<String> {
 }
 
 pub async fn run(Args { output, server }: Args) -> anyhow::Result<()> {
-    let channel = server.connect().await?;
-    let the_move = super::import::move_status(&channel).await?;
-    let (json, text) = report(channel, the_move).await?;
+    let (json, text) = report(server.connect().await?).await?;
     output.print(&json, || text)
 }
 
 /// As JSON, and as text.
-pub async fn report(
-    channel: bonafide_proto::channel::Channel,
-    the_move: v1::MoveStatus,
-) -> anyhow::Result<(Value, String)> {
+pub async fn report(channel: bonafide_proto::channel::Channel) -> anyhow::Result<(Value, String)> {
     let status = AdminClient::new(channel.clone()).get_status(v1::GetStatusRequest {}).await?.into_inner();
     let rotations = RotatorClient::new(channel.clone()).get_rotations(v1::GetRotationsRequest {}).await?.into_inner();
+    let the_move = super::import::move_status(&channel).await?;
     let edges =
         client!(FederationClient, channel).list_edges(v1::ListEdgesRequest::default()).await?.into_inner().edges;
     let (bounds, mut notes) = (bounds(&status, &edges), notes(&status, &edges));

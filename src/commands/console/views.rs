@@ -97,8 +97,7 @@ fn unreadable(error: anyhow::Error) -> Status {
 
 pub async fn read(channel: Channel, view: &str, query: &Query) -> Result<Value, Status> {
     match view {
-        // Without a move from SPIRE, which a viewer with limits would be refused at every refresh.
-        "status" => Ok(status::report(channel, v1::MoveStatus::default()).await.map_err(unreadable)?.0),
+        "status" => Ok(status::report(channel).await.map_err(unreadable)?.0),
         "edges" => edges(channel, query).await,
         "nodes" => nodes(channel, query).await,
         "entries" => entries(channel, query).await,
