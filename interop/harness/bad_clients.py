@@ -76,13 +76,16 @@ class Grpc:
     def calls(self, count: int) -> bytes:
         return b"".join(self._head(n) + frame(DATA, END_STREAM, n, bytes(5)) for n in range(1, 2 * count, 2))
 
+    def unsent(self, count: int) -> bytes:
+        """Calls that announce the largest message, and send none of it."""
+        return b"".join(self._head(n) + frame(DATA, 0, n, self.most.to_bytes(5)) for n in range(1, 2 * count, 2))
+
     def floods(self) -> list[bytes]:
         streams = range(1, 2000, 2)
-        unsent = [self._head(n) + frame(DATA, 0, n, self.most.to_bytes(5)) for n in streams]
         return [
             b"".join(self._head(n) + frame(RESET, 0, n, (8).to_bytes(4)) for n in streams),
-            b"".join(unsent),
-            *[b"".join(unsent[:16])] * 12,
+            self.unsent(1000),
+            *[self.unsent(16)] * 12,
             self._head(1, flags=0) + frame(CONTINUATION, 0, 1, b"\0\1x\1x" * 100) * 1000,
             self._head(1) + frame(DATA, 0, 1) * 5000,
             frame(PING, 0, 0, bytes(8)) * 5000,

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import grpc
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding
 from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value  # type: ignore[import-untyped]
 
 from harness import pki, receiver
-from harness.bad_clients import Clients, Listener, capped, memory_mib
+from harness.bad_clients import Clients, Grpc, Listener, capped, memory_mib
 from harness.bonafide import Daemon, Server, binary
 from harness.listeners import FEDERATION_PORT, ISSUER, Deployment, call, channel, fetch, status_line
-from harness.sandbox import PATIENCE, Sandbox, Word
+from harness.sandbox import PATIENCE, Sandbox, Word, eventually
 
 KIB, MIB = 1 << 10, 1 << 20
 UNKNOWN_FIELD = 15
@@ -71,6 +75,66 @@ def test_a_name_and_a_token_are_read_up_to_their_limits(deployment: Deployment) 
         validate = [field(1, "api") + field(2, "t" * size) for size in (128 * KIB, 128 * KIB + 1)]
         at, past = (refusal(to, "/SpiffeWorkloadAPI/ValidateJWTSVID", request) for request in validate)
         assert ("128 KiB" in at, "128 KiB" in past) == (False, True)
+
+
+def csr(size: int) -> bytes:
+    key, names = ec.generate_private_key(ec.SECP256R1()), [x509.UniformResourceIdentifier("spiffe://a.test/web")]
+    bare = x509.CertificateSigningRequestBuilder(x509.Name([])).add_extension(x509.SubjectAlternativeName(names), False)
+    der, filler = b"", size // 2
+    # A signature's length varies by a byte or two.
+    while len(der) != size:
+        padded = bare.add_extension(x509.UnrecognizedExtension(x509.ObjectIdentifier("2.999"), bytes(filler)), False)
+        der = padded.sign(key, SHA256()).public_bytes(Encoding.DER)
+        filler += size - len(der)
+    return der
+
+
+def test_fields_of_admin_calls_are_read_up_to_their_limits(deployment: Deployment) -> None:
+    deployment.server.admin("ksa", "invite", "--cluster", "c")
+    missing = f"{deployment.sandbox.directory}/" + "directory/" * 190
+
+    def target(size: int) -> bytes:
+        return field(1, "c") + field(2, missing.ljust(size, "x"))
+
+    def evidence(size: int) -> bytes:
+        return field(1, field(1, field(1, "join_token") + field(2, b"x" * size)) + field(2, field(1, csr(KIB))))
+
+    cases: list[tuple[str, int, Callable[[int], bytes], str]] = [
+        ("bonafide.v1.Ksa/AddTarget", 2048, target, "up to 2048 bytes"),
+        ("bonafide.v1.Migrations/CreateMigration", 5_000_000, lambda n: migration(n, "api", n), "5000000 rounds"),
+        ("spire.api.server.agent.v1.Agent/AttestAgent", 128 * KIB, evidence, "at most 128 KiB"),
+        ("spire.api.server.svid.v1.SVID/MintX509SVID", 64 * KIB, lambda size: field(1, csr(size)), "at most 64 KiB"),
+    ]
+    with channel(deployment.server.socket) as to:
+        for method, limit, request, cause in cases:
+            assert cause not in refusal(to, f"/{method}", request(limit))
+            assert cause in refusal(to, f"/{method}", request(limit + 1))
+
+
+@pytest.mark.parametrize(
+    ("method", "announced", "limit"),
+    [
+        ("SpiffeWorkloadAPI/FetchJWTSVID", 16, 4096),
+        ("SpiffeWorkloadAPI/ValidateJWTSVID", 16 * KIB, 256),
+        ("envoy.service.secret.v3.SecretDiscoveryService/StreamSecrets", 16, 2048),
+    ],
+    ids=["calls", "large requests", "SDS streams"],
+)
+def test_one_process_has_its_share_of_the_agent(
+    deployment: Deployment, method: str, announced: int, limit: int
+) -> None:
+    listener, speaks = deployment.workload_api(), Grpc(f"/{method}", announced)
+
+    def refused() -> int:
+        lines = deployment.agent.get("/metrics").splitlines()
+        return sum(int(line.split()[-1]) for line in lines if '"ResourceExhausted"' in line)
+
+    with Clients(listener) as clients:
+        for count in [*[64] * (limit // 64), 1]:
+            clients.sending(speaks.unsent(count))
+        eventually(refused, "a refusal")
+        listener.serve()
+        assert refused() == 1
 
 
 def answer(listener: Listener, request: bytes) -> bytes:
@@ -147,8 +211,8 @@ def broker_rule(number: int) -> bytes:
     return b"".join(field(*pair) for pair in texts.items()) + field(9, 60)
 
 
-def migration(number: int, audience: str) -> bytes:
-    secret = field(1, number.to_bytes(16)) + field(2, 1) + field(3, number.to_bytes(32))
+def migration(number: int, audience: str, rounds: int = 1) -> bytes:
+    secret = field(1, number.to_bytes(16)) + field(2, rounds) + field(3, number.to_bytes(32))
     return field(1, f"m{number}") + field(2, audience) + field(3, "bearer") + field(4, secret) + field(7, 60_000)
 
 
