@@ -12,7 +12,7 @@ class Relay:
         self._target_port = target_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self._listener.getsockname()[1]
-        self.bytes_sent = 0
+        self.bytes_sent = self.accepted = 0
         self._flowing, self._is_cut = threading.Event(), False
         self._flowing.set()
         self._sockets: list[socket.socket] = []
@@ -24,6 +24,7 @@ class Relay:
                 near = self._listener.accept()[0]
             except OSError:
                 return
+            self.accepted += 1
             try:
                 if self._is_cut:
                     raise ConnectionRefusedError

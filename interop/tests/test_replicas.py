@@ -322,16 +322,15 @@ def test_agents_carry_on_after_a_failover_that_lost_only_entries(postgres: Postg
         eventually(lambda: later in workload(agent, "fetch", "x509").stdout, "the agent to follow again")
 
 
-@pytest.mark.slow("waits for a silent host at each connection")
+@pytest.mark.slow("waits for a silent host")
 def test_a_database_host_that_hangs_is_passed_over(postgres: Postgres) -> None:
     hung = Relay(PORT)
     hung.hold()
     try:
         hosts = f"127.0.0.1:{hung.port},127.0.0.1:{PORT}"
-        flags = ("--trust-domain", "a.test", "--data-dir", postgres.sandbox.directory / "server")
-        store = f"postgres://postgres@{hosts}/postgres"
-        postgres.sandbox.start("server", binary(), "server", "--listen", "127.0.0.1:0", *flags, "--store", store)
-        eventually(lambda: postgres.sql("SELECT to_regclass('bonafide_records')"), "the second host to be used")
+        server = Server(postgres.sandbox, "--store", f"postgres://postgres@{hosts}/postgres")
+        server.create_entry("web", server.id("node"), [ROOT])
+        assert hung.accepted == 1
     finally:
         hung.close()
 

@@ -1,6 +1,16 @@
 //! A `postgres://` URL, and the TLS that it asks for.
 
-use std::{fmt, net::IpAddr, path::Path, str::FromStr, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    net::IpAddr,
+    path::Path,
+    str::FromStr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bonafide_core::pem;
 use percent_encoding::percent_decode_str;
@@ -28,6 +38,8 @@ pub struct Address {
     root_file: Option<String>,
     /// The certificate and the key.
     client_files: Option<(String, String)>,
+    /// The place of the host that last took a connection, which all clones share.
+    last_used: Arc<AtomicUsize>,
 }
 
 fn is_local(host: &Host) -> bool {
@@ -91,7 +103,7 @@ impl FromStr for Address {
             config.password(password.trim_end_matches(['\r', '\n']));
         }
         let root_file = root_file.filter(|file| file != "system");
-        Ok(Self { config, root_file, client_files: certificate.zip(key) })
+        Ok(Self { config, root_file, client_files: certificate.zip(key), last_used: Arc::default() })
     }
 }
 
@@ -108,8 +120,9 @@ fn name(host: &Host) -> String {
 }
 
 impl Address {
-    /// Each host by itself, with its name. The driver would wait for ever on one that accepts and then says nothing.
-    pub(super) fn hosts(&self) -> Vec<(String, Config)> {
+    /// Each host by itself, with its place and name. The driver would wait for ever on one that accepts and then says
+    /// nothing. The one last used comes first, so that a silent one is not waited for again.
+    pub(super) fn hosts(&self) -> Vec<(usize, String, Config)> {
         let all = &self.config;
         let alone = |(index, host): (usize, &Host)| {
             let mut one = Config::new();
@@ -127,9 +140,15 @@ impl Address {
             one.target_session_attrs(TargetSessionAttrs::ReadWrite);
             one.connect_timeout(NETWORK_PATIENCE).tcp_user_timeout(2 * NETWORK_PATIENCE);
             one.keepalives(true).keepalives_idle(2 * NETWORK_PATIENCE).keepalives_interval(NETWORK_PATIENCE);
-            (name(host), one)
+            (index, name(host), one)
         };
-        all.get_hosts().iter().enumerate().map(alone).collect()
+        let mut hosts: Vec<_> = all.get_hosts().iter().enumerate().map(alone).collect();
+        hosts.rotate_left(self.last_used.load(Relaxed));
+        hosts
+    }
+
+    pub(super) fn note_used(&self, place: usize) {
+        self.last_used.store(place, Relaxed);
     }
 
     /// Always checks the chain and the host's name. The files are read anew for each connection.

@@ -66,10 +66,13 @@ impl Connection {
         let tls = MakeRustlsConnect::new(address.tls().map_err(StoreError::Postgres)?);
         let (mut hosts, mut causes) = (address.hosts().into_iter(), Vec::new());
         let (client, mut socket) = loop {
-            let Some((host, config)) = hosts.next() else { return Err(StoreError::Postgres(causes.join("; "))) };
+            let Some((place, host, config)) = hosts.next() else { return Err(StoreError::Postgres(causes.join("; "))) };
             let patience = if hosts.len() > 0 { NETWORK_PATIENCE } else { PATIENCE };
             match tokio::time::timeout(patience, config.connect(tls.clone())).await {
-                Ok(Ok(connected)) => break connected,
+                Ok(Ok(connected)) => {
+                    address.note_used(place);
+                    break connected;
+                }
                 Ok(Err(error)) => causes.push(format!("{host}: {}", cause(&error))),
                 Err(_) => causes.push(format!("{host}: no answer")),
             }
