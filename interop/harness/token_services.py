@@ -38,6 +38,8 @@ class TokenServices:
         self.policies: dict[str, Json] = {}
         # What each credential that was handed out stands for.
         self.issued: dict[str, str] = {}
+        # Codes with which STS answers the next calls, as when it can't fetch the issuer's keys.
+        self.aws_errors: list[str] = []
         services = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -84,6 +86,8 @@ class TokenServices:
         return credential
 
     def _answer(self, path: str, headers: Message, form: dict[str, str]) -> Answer:
+        if path == "/" and self.aws_errors:
+            return 400, f"<ErrorResponse><Error><Code>{self.aws_errors.pop()}</Code></Error></ErrorResponse>"
         try:
             if path == "/":
                 return 200, self._aws(headers, form)

@@ -99,6 +99,14 @@ def test_a_node_waits_out_each_outage_and_gets_no_partial_selectors(sandbox: San
     assert all("Credential=READER/" in signature for signature in described)
 
 
+def test_a_session_that_ends_early_is_replaced_and_is_no_verdict(sandbox: Sandbox, aws: Aws) -> None:
+    machine = instance(serve(sandbox, aws, 'assume_role = "reader"'), aws)
+    first, aws.expired = machine.join(), {"INSTANCE", "READER"}
+    agent = machine.kept_waiting("no usable answer from STS")
+    aws.expired.remove("INSTANCE")
+    agent.until(lambda: machine.server.nodes()[0]["serial"] != first["serial"], "the join")
+
+
 def test_the_role_is_assumed_in_each_nodes_own_account_and_region(sandbox: Sandbox, aws: Aws) -> None:
     other, options = "444455556666", f'assume_role = "ops/reader"\nregions.us-west-2 = "{sandbox.directory}/aws.pem"'
     server = server_with(sandbox, table(sandbox, aws, options, other), aws.server_environment())

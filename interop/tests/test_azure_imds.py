@@ -79,6 +79,34 @@ def test_an_intermediate_is_fetched_from_no_unlisted_host(sandbox: Sandbox, azur
     assert azure.count(ISSUER) == 0
 
 
+@pytest.mark.slow("it waits out a document's lifetime")
+def test_a_document_of_five_seconds_outlasts_a_slow_certificate_host(sandbox: Sandbox, azure: Azure) -> None:
+    azure.lifetime, azure.issuer_delay = timedelta(seconds=5), 6
+    assert machine_in(sandbox, azure).join()["id"] == NODE
+
+
+def inventory_at(azure: Azure, more: str = "") -> str:
+    urls = "".join(f"{name} = '{azure.url}'\n" for name in ("url", "login_url", "metadata_url"))
+    return f"[{TENANT_TABLE}.inventory]\ntag_keys = ['team']\n{urls}{more}"
+
+
+@pytest.mark.slow("it waits for Resource Graph's quota")
+def test_resource_graph_is_asked_within_its_quota_and_where_the_last_machine_was(
+    sandbox: Sandbox, azure: Azure
+) -> None:
+    machine, azure.scale_set, azure.quota = machine_in(sandbox, azure, inventory_at(azure)), "pool", 2
+    for _ in range(2):
+        assert "vmss-name:pool" in selector_values(machine.join())
+    assert (azure.count(GRAPH), azure.throttled) == (3, 0)
+
+
+def test_the_log_says_why_azure_refuses_the_server(sandbox: Sandbox, azure: Azure) -> None:
+    credentials = f"client_id = 'reader'\nclient_secret_file = '{sandbox.write('secret', 'outdated')}'"
+    machine = machine_in(sandbox, azure, inventory_at(azure, credentials))
+    assert "AADSTS" not in machine.kept_waiting("Azure Resource Manager").log.read_text()
+    machine.server.process.until(lambda: "AADSTS7000215" in machine.server.process.log.read_text(), "the cause")
+
+
 @pytest.mark.parametrize(
     ("credentials", "scale_set"), [("", None), ("client_secret_file", "pool"), ("federated_token_file", None)]
 )
@@ -86,9 +114,7 @@ def test_resource_manager_adds_selectors(
     sandbox: Sandbox, azure: Azure, credentials: str, scale_set: str | None
 ) -> None:
     secret = sandbox.write("secret", "s3cret\r\n")
-    inventory = f"[{TENANT_TABLE}.inventory]\ntag_keys = ['team']\n"
-    inventory += "".join(f"{name} = '{azure.url}'\n" for name in ("url", "login_url", "metadata_url"))
-    inventory += f"client_id = 'reader'\n{credentials} = '{secret}'" if credentials else ""
+    inventory = inventory_at(azure, f"client_id = 'reader'\n{credentials} = '{secret}'" if credentials else "")
     machine, azure.scale_set, azure.down = machine_in(sandbox, azure, inventory), scale_set, {GRAPH}
     machine.kept_waiting("Azure Resource Manager").stop()
     azure.down = set()

@@ -83,6 +83,7 @@ def test_the_aws_cli_assumes_its_role_and_no_other(world: World) -> None:
         "AWS_EC2_METADATA_DISABLED": "true",
     }
     who_am_i = ["sts", "get-caller-identity", "--profile", "reports"]
+    world.clouds.aws_errors = ["IDPCommunicationError", "InvalidIdentityToken"]
     done = world.tool("aws", *who_am_i, **env)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["Arn"] == "arn:aws:sts::123456789012:assumed-role/reports/a.test,ns,payments,worker"
@@ -122,7 +123,9 @@ def test_google_auth_impersonates_its_service_account(world: World) -> None:
 
 def test_azure_identity_reads_the_token_file(world: World) -> None:
     client, other = (f"00000000-0000-4000-8000-00000000000{n}" for n in (1, 2))
-    command = world.allow("reports", "azure", client, "--ttl", "30s").splitlines()[-1].removesuffix("&")
+    config = world.allow("reports", "azure", client, "--ttl", "30s")
+    assert "--jwt-ttl 30m" in config
+    command = config.splitlines()[-1].removesuffix("&")
     world.allow("other", "azure", other)
     path = world.sandbox.directory / "azure-token"
     keeper = world.sandbox.start("keeper", *shlex.split(command), env={"AZURE_FEDERATED_TOKEN_FILE": path})

@@ -88,6 +88,7 @@ def test_an_instance_without_a_token_is_told_what_it_needs(sandbox: Sandbox, gcp
 
 def test_the_allow_list_is_required(sandbox: Sandbox) -> None:
     assert "at least one project" in refusal_to_start(sandbox, "[attestors.gcp_iit]\nprojects = []")
+    assert "scoped to a domain" in refusal_to_start(sandbox, "[attestors.gcp_iit]\nprojects = ['shop.test:prod']")
 
 
 @needs_spire

@@ -415,6 +415,16 @@ def test_the_namespace_goes_with_each_request_through_a_standby(sandbox: Sandbox
     assert set(seen) == {"root"}
 
 
+@pytest.mark.slow("waits as long as Vault asks")
+def test_a_rate_limit_of_vault_is_waited_out(sandbox: Sandbox) -> None:
+    vault = Vault(sandbox)
+    wrapper = vault.new_wrapper("kek")
+    vault.write("sys/quotas/config", enable_rate_limit_response_headers=True)
+    vault.write("sys/quotas/rate-limit/slow", path="transit/", rate=1, interval="4s")
+    # A new key is wrapped and at once unwrapped, which is one call too many.
+    Server(sandbox, *vault.flags, *naming(wrapper), env=vault.env)
+
+
 @needs_moto
 def test_aws_credentials_come_from_a_profile_and_sign_each_request(sandbox: Sandbox) -> None:
     moto = Moto(sandbox)

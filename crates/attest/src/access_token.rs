@@ -6,13 +6,16 @@ use reqwest::RequestBuilder;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
-use crate::web;
+use crate::quota::Quota;
 
 /// A metadata service hands out its cached token until five minutes before its end, so this is always within its life.
 const KEPT_FOR: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
-pub struct AccessToken(Mutex<Option<(String, Instant)>>);
+pub struct AccessToken {
+    held: Mutex<Option<(String, Instant)>>,
+    quota: Quota,
+}
 
 #[derive(Deserialize)]
 struct Granted {
@@ -21,11 +24,11 @@ struct Granted {
 
 impl AccessToken {
     pub async fn get(&self, request: impl FnOnce() -> anyhow::Result<RequestBuilder>) -> anyhow::Result<String> {
-        let mut held = self.0.lock().await;
+        let mut held = self.held.lock().await;
         if let Some((token, _)) = held.as_ref().filter(|(_, since)| since.elapsed() < KEPT_FOR) {
             return Ok(token.clone());
         }
-        let Granted { access_token } = web::json(request()?).await?;
+        let Granted { access_token } = self.quota.json(request()?).await?;
         *held = Some((access_token.clone(), Instant::now()));
         Ok(access_token)
     }

@@ -7,6 +7,7 @@ pub mod azure;
 pub mod chain;
 pub mod gcp;
 mod pkcs7;
+mod quota;
 mod source;
 pub mod tpm;
 mod verifier;

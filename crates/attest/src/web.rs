@@ -3,9 +3,10 @@
 use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, ensure};
-use reqwest::{Client, Method, RequestBuilder, StatusCode, Url};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use rustls::{ClientConfig, RootCertStore};
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 use tonic::Status;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,13 +73,23 @@ pub(crate) async fn answer(request: RequestBuilder) -> anyhow::Result<(StatusCod
 }
 
 /// The body of a successful answer.
-pub(crate) async fn bytes(request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
-    let (client, request) = request.build_split();
-    let request = request?;
-    let place = format!("{}{}", request.url().authority(), request.url().path());
-    let (status, body) = answer(RequestBuilder::from_parts(client, request)).await?;
-    ensure!(status.is_success(), "{place} answered {status}");
+async fn success(response: Response) -> anyhow::Result<Vec<u8>> {
+    let (status, place) = (response.status(), format!("{}{}", response.url().authority(), response.url().path()));
+    let body = bonafide_web::body(response, MAX_ANSWER_BYTES).await?;
+    ensure!(status.is_success(), "{place} answered {status}{}", cause_in(&body).unwrap_or_default());
     Ok(body)
+}
+
+/// Only the provider's own words tell a missing role from a disabled API or a spent quota: all are 403.
+fn cause_in(body: &[u8]) -> Option<String> {
+    let error: Value = serde_json::from_slice(body).ok()?;
+    let places = ["/error/message", "/error_description", "/error"];
+    let cause = places.into_iter().find_map(|place| error.pointer(place)?.as_str())?;
+    Some(format!(": {}", bonafide_web::excerpt(cause)))
+}
+
+pub(crate) async fn bytes(request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
+    success(request.send().await?).await
 }
 
 pub(crate) async fn text(request: RequestBuilder) -> anyhow::Result<String> {
@@ -86,8 +97,12 @@ pub(crate) async fn text(request: RequestBuilder) -> anyhow::Result<String> {
 }
 
 pub(crate) async fn json<T: DeserializeOwned>(request: RequestBuilder) -> anyhow::Result<T> {
+    json_in(request.send().await?).await
+}
+
+pub(crate) async fn json_in<T: DeserializeOwned>(response: Response) -> anyhow::Result<T> {
     // serde's own message may quote a secret.
-    serde_json::from_slice(&bytes(request).await?).ok().context("the answer is not the expected JSON")
+    serde_json::from_slice(&success(response).await?).ok().context("the answer is not the expected JSON")
 }
 
 /// The cause is for the operator. The node, which is still a stranger, only learns to try again.

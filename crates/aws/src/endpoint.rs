@@ -17,16 +17,32 @@ impl Service {
     pub const STS: Self = Self { name: "sts", api: "2011-06-15" };
 }
 
-/// For each partition: its regions' prefix, its domain, and IAM's one region.
-const PARTITIONS: [(&str, &str, &str); 7] = [
-    ("cn-", "amazonaws.com.cn", "cn-north-1"),
-    ("us-gov-", "amazonaws.com", "us-gov-west-1"),
-    ("eusc-", "amazonaws.eu", "eusc-de-east-1"),
-    ("us-iso-", "c2s.ic.gov", "us-iso-east-1"),
-    ("us-isob-", "sc2s.sgov.gov", "us-isob-east-1"),
-    ("us-isof-", "csp.hci.ic.gov", "us-isof-south-1"),
-    ("eu-isoe-", "cloud.adc-e.uk", "eu-isoe-west-1"),
+/// Its name in ARNs, its regions' prefix, its domain, and IAM's one region.
+type Partition = (&'static str, &'static str, &'static str, &'static str);
+
+const COMMERCIAL: Partition = ("aws", "", "amazonaws.com", "us-east-1");
+const OTHERS: [Partition; 7] = [
+    ("aws-cn", "cn-", "amazonaws.com.cn", "cn-north-1"),
+    ("aws-us-gov", "us-gov-", "amazonaws.com", "us-gov-west-1"),
+    ("aws-eusc", "eusc-", "amazonaws.eu", "eusc-de-east-1"),
+    ("aws-iso", "us-iso-", "c2s.ic.gov", "us-iso-east-1"),
+    ("aws-iso-b", "us-isob-", "sc2s.sgov.gov", "us-isob-east-1"),
+    ("aws-iso-f", "us-isof-", "csp.hci.ic.gov", "us-isof-south-1"),
+    ("aws-iso-e", "eu-isoe-", "cloud.adc-e.uk", "eu-isoe-west-1"),
 ];
+
+fn partition(region: &str) -> Partition {
+    OTHERS.into_iter().find(|(_, prefix, ..)| region.starts_with(prefix)).unwrap_or(COMMERCIAL)
+}
+
+/// As ARNs name it.
+pub fn partition_of(region: &str) -> &'static str {
+    partition(region).0
+}
+
+pub fn region_in(partition: &str) -> Option<&'static str> {
+    OTHERS.into_iter().chain([COMMERCIAL]).find(|(name, ..)| *name == partition).map(|(.., region)| region)
+}
 
 /// The service's URL, and the region that its requests are signed for.
 pub fn standard(service: Service, region: &str, fips: bool) -> anyhow::Result<(String, &str)> {
@@ -36,8 +52,7 @@ pub fn standard(service: Service, region: &str, fips: bool) -> anyhow::Result<(S
         "{:?} is not an AWS region",
         format!("{region:.64}")
     );
-    let partition = PARTITIONS.into_iter().find(|(prefix, ..)| region.starts_with(prefix));
-    let (prefix, domain, iam_region) = partition.unwrap_or(("", "amazonaws.com", "us-east-1"));
+    let (_, prefix, domain, iam_region) = partition(region);
     // GovCloud's plain endpoints are its FIPS ones, except for KMS.
     let variant = if fips && (prefix != "us-gov-" || service == Service::KMS) { "-fips" } else { "" };
     let (place, signed_for) = match (service == Service::IAM, prefix) {
@@ -65,6 +80,14 @@ mod tests {
         ] {
             assert_eq!(standard(service, region, fips).unwrap(), (format!("https://{host}/"), signed_for));
         }
+    }
+
+    #[test]
+    fn regions_and_arns_agree_on_the_partition() {
+        for name in ["aws", "aws-cn", "aws-us-gov", "aws-eusc", "aws-iso", "aws-iso-b", "aws-iso-e", "aws-iso-f"] {
+            assert_eq!(region_in(name).map(partition_of), Some(name));
+        }
+        assert_eq!((partition_of("us-iso-west-1"), region_in("other")), ("aws-iso", None));
     }
 
     #[test]

@@ -3,10 +3,14 @@
 use bonafide_web::excerpt;
 
 const RETRIED_STATUSES: [u16; 5] = [429, 500, 502, 503, 504];
-const RETRIED_CODES: [&str; 9] = [
+const RETRIED_CODES: [&str; 13] = [
     "Throttling",
     "ThrottlingException",
+    "ThrottledException",
     "RequestThrottled",
+    "RequestThrottledException",
+    "TooManyRequestsException",
+    "SlowDown",
     "RequestLimitExceeded",
     "EC2ThrottledException",
     "LimitExceededException",
@@ -14,6 +18,8 @@ const RETRIED_CODES: [&str; 9] = [
     "RequestTimeout",
     "RequestTimeoutException",
 ];
+/// The last is EC2's name for it.
+const EXPIRED_CODES: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "RequestExpired"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,7 +38,7 @@ impl From<anyhow::Error> for Error {
 
 impl Error {
     /// Reads the error document of either protocol.
-    pub(crate) fn answered(status: u16, body: &[u8]) -> Self {
+    pub fn answered(status: u16, body: &[u8]) -> Self {
         let (text, json) = (String::from_utf8_lossy(body), serde_json::from_slice::<serde_json::Value>(body).ok());
         let member = |name: &str| json.as_ref()?[name].as_str();
         let element = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
@@ -45,6 +51,10 @@ impl Error {
     /// AWS's name for the error, such as `NoSuchEntity`.
     pub fn code(&self) -> Option<&str> {
         if let Self::Service { code, .. } = self { Some(code) } else { None }
+    }
+
+    pub(crate) fn needs_new_credentials(&self) -> bool {
+        self.code().is_some_and(|code| EXPIRED_CODES.contains(&code))
     }
 
     pub(crate) fn may_pass(&self) -> bool {

@@ -18,7 +18,7 @@ use aws_credential_types::{
 };
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_types::service_config::ServiceConfigKey;
-pub use endpoint::Service;
+pub use endpoint::{Service, partition_of};
 pub use error::Error;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{sync::Mutex, time::Instant};
@@ -110,8 +110,13 @@ impl Aws {
             for (name, value) in headers.iter().copied().chain(signature.headers()) {
                 request = request.header(name, value);
             }
-            match send(request).await {
-                Err(error) if error.may_pass() && failures + 1 < attempts => {
+            let outcome = send(request).await;
+            let has_expired = outcome.as_ref().is_err_and(Error::needs_new_credentials);
+            if has_expired {
+                *self.cached.lock().await = None;
+            }
+            match outcome {
+                Err(error) if (has_expired || error.may_pass()) && failures + 1 < attempts => {
                     let longest = Duration::from_secs(2u64.saturating_pow(failures)).min(MAX_BACKOFF);
                     tokio::time::sleep(longest.mul_f64(fastrand::f64())).await;
                     failures += 1;

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DEFAULT_ATTEMPTS, Error, Service, endpoint, send};
 
+/// STS gives either when it could not fetch the issuer's keys, and AWS's SDKs try again after both.
+const KEYS_NOT_FETCHED: [&str; 2] = ["IDPCommunicationError", "InvalidIdentityToken"];
+
 pub struct WebIdentity<'a> {
     pub role_arn: &'a str,
     pub session_name: &'a str,
@@ -49,12 +52,7 @@ impl WebIdentity<'_> {
         if let Some(url) = variable(&["AWS_ENDPOINT_URL_STS", "AWS_ENDPOINT_URL"]) {
             return Ok(url);
         }
-        let in_partition = match self.role_arn.split(':').nth(1) {
-            Some("aws") => Some("us-east-1"),
-            Some("aws-cn") => Some("cn-north-1"),
-            Some("aws-us-gov") => Some("us-gov-west-1"),
-            _ => None,
-        };
+        let in_partition = self.role_arn.split(':').nth(1).and_then(endpoint::region_in);
         let configured = variable(&["AWS_REGION", "AWS_DEFAULT_REGION"]);
         let region =
             self.region.or(configured.as_deref()).or(in_partition).context("no AWS region is given; set AWS_REGION")?;
@@ -77,9 +75,8 @@ impl WebIdentity<'_> {
         let mut attempts = 1;
         let answer = loop {
             match send(http.post(&url).form(&form)).await {
-                // STS could not fetch the issuer's keys, which it says often passes.
                 Err(error)
-                    if (error.may_pass() || error.code() == Some("IDPCommunicationError"))
+                    if (error.may_pass() || error.code().is_some_and(|code| KEYS_NOT_FETCHED.contains(&code)))
                         && attempts < DEFAULT_ATTEMPTS =>
                 {
                     tokio::time::sleep(Duration::from_secs(attempts.into()).mul_f64(fastrand::f64())).await;

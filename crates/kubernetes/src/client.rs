@@ -3,11 +3,22 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use kube::{Client, Config, api::GetParams, config::Kubeconfig, core::Request};
+use http::StatusCode;
+use http_body_util::BodyExt;
+use kube::{
+    Client, Config,
+    api::GetParams,
+    client::Body,
+    config::Kubeconfig,
+    core::{Request, Status},
+};
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 /// For one request.
 pub const PATIENCE: Duration = Duration::from_secs(10);
+/// After the API server has said that it is busy.
+pub(crate) const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// From a kubeconfig's current context, or without one from the pod's service account. It sends nothing yet, and
 /// must be called within a runtime.
@@ -48,13 +59,40 @@ pub fn describe(error: kube::Error) -> anyhow::Error {
     }
 }
 
+/// A GET's answer, or `None` for a 404. It waits as long as a busy API server asks, if `patience` allows.
+///
+/// `Client::request` would log an object that it can't parse, and a pod may hold secrets. It also drops `Retry-After`.
+pub(crate) async fn fetch<K: DeserializeOwned>(
+    client: &Client,
+    request: http::Request<Vec<u8>>,
+    patience: Duration,
+) -> anyhow::Result<Option<K>> {
+    let deadline = Instant::now() + patience;
+    loop {
+        let ask = async {
+            let (head, body) = client.send(request.clone().map(Body::from)).await?.into_parts();
+            Ok::<_, kube::Error>((head, body.collect().await?.to_bytes()))
+        };
+        let (head, body) = timeout_at(deadline, ask).await.context("the API server is too slow")?.map_err(describe)?;
+        if head.status.is_success() {
+            return Ok(Some(serde_json::from_slice(&body)?));
+        }
+        if head.status == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        let is_busy = head.status == StatusCode::TOO_MANY_REQUESTS || head.status.is_server_error();
+        let again = bonafide_web::retry_after(&head.headers).map(|wait| Instant::now() + wait.max(SHORTEST_PAUSE));
+        let Some(again) = again.filter(|again| is_busy && *again < deadline) else {
+            // Priority and fairness answers in plain text.
+            let status = serde_json::from_slice::<Status>(&body);
+            let message = status.map_or_else(|_| String::from_utf8_lossy(&body).into_owned(), |status| status.message);
+            bail!("the API server answered {}: {}", head.status.as_u16(), bonafide_web::excerpt(&message));
+        };
+        sleep_until(again).await;
+    }
+}
+
 /// The fields of one object that `K` names. `collection` is a path such as `/api/v1/nodes`.
 pub async fn get<K: DeserializeOwned>(client: &Client, collection: &str, name: &str) -> anyhow::Result<Option<K>> {
-    let request = Request::new(collection).get(name, &GetParams::default())?;
-    // `Client::request` would log an object that it can't parse, and a pod may hold secrets.
-    match tokio::time::timeout(PATIENCE, client.request_text(request)).await.context("the API server is too slow")? {
-        Ok(text) => Ok(Some(serde_json::from_str(&text)?)),
-        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
-        Err(error) => Err(describe(error)),
-    }
+    fetch(client, Request::new(collection).get(name, &GetParams::default())?, PATIENCE).await
 }

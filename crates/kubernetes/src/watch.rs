@@ -15,7 +15,11 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{PATIENCE, describe};
+use crate::{
+    PATIENCE,
+    client::{SHORTEST_PAUSE, fetch},
+    describe,
+};
 
 /// A page is held whole while it is parsed, and a pod takes up to tens of kilobytes.
 const PAGE: u32 = 250;
@@ -23,6 +27,7 @@ const PAGE_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// The API server no longer has the changes since that version.
 const GONE: u16 = 410;
+const BUSY: u16 = 429;
 
 /// The few fields of a kind of object that a watcher needs. The others are skipped as they are read.
 pub trait Watched: DeserializeOwned + Clone + Send + 'static {
@@ -100,9 +105,8 @@ pub async fn list<K: Watched>(client: &Client, field_selector: Option<String>) -
     let mut params = ListParams { field_selector, ..ListParams::default().limit(PAGE) };
     let mut objects = Vec::new();
     loop {
-        let answer = timeout(PAGE_PATIENCE, client.request_text(Request::new(K::PATH).list(&params)?)).await;
-        let Page { metadata, items } =
-            serde_json::from_str(&answer.context("the API server is too slow")?.map_err(describe)?)?;
+        let page = fetch::<Page<K>>(client, Request::new(K::PATH).list(&params)?, PAGE_PATIENCE).await?;
+        let Page { metadata, items } = page.context("the API server answered 404")?;
         objects.extend::<Vec<K>>(items.unwrap_or_default());
         if metadata.next.is_empty() {
             anyhow::ensure!(!metadata.resource_version.is_empty(), "the list has no version");
@@ -123,8 +127,17 @@ fn one_round<'a, K: Watched>(
         let (request, began) = (Request::new(K::PATH).watch(params, version)?, Instant::now());
         let opened = timeout(PATIENCE, client.request_events::<K>(request)).await;
         let opened = opened.context("the API server is too slow")?;
-        if matches!(&opened, Err(kube::Error::Api(status)) if status.code == GONE) {
-            version.clear();
+        let refusal = match &opened {
+            // kube passes on no header, so only a wait that the body names is known.
+            Err(kube::Error::Api(status)) => {
+                Some((status.code, status.details.as_ref().map_or(0, |details| details.retry_after_seconds)))
+            }
+            _ => None,
+        };
+        match refusal {
+            Some((GONE, _)) => version.clear(),
+            Some((BUSY, seconds)) => sleep(Duration::from_secs(seconds.into()).clamp(SHORTEST_PAUSE, PATIENCE)).await,
+            _ => {}
         }
         let events = opened.map_err(describe)?;
         let mut events = pin!(events);

@@ -6,7 +6,10 @@ use anyhow::{Context, ensure};
 use bonafide_core::pem;
 use bonafide_runtime::files;
 use bonafide_tls::IdentitySource;
-use reqwest::{ClientBuilder, Response};
+use reqwest::{
+    ClientBuilder, Response,
+    header::{HeaderMap, RETRY_AFTER},
+};
 use rustls::{
     RootCertStore,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
@@ -53,6 +56,12 @@ pub async fn body(mut response: Response, limit: usize) -> anyhow::Result<Vec<u8
         body.extend_from_slice(&chunk);
     }
     Ok(body)
+}
+
+/// The wait that an answer asks for. Vault, Kubernetes and the clouds all give it in seconds.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds: u32 = headers.get(RETRY_AFTER)?.to_str().ok()?.trim().parse().ok()?;
+    Some(Duration::from_secs(seconds.into()))
 }
 
 /// A service's own words, short and on one line, for an error of ours.

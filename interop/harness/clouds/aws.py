@@ -50,6 +50,8 @@ class Aws(StandIn):
         self.instance_secret = "secret-of-INSTANCE"
         self.seconds_ahead = 0
         self.assumable = {f"arn:aws:iam::{ACCOUNT}:role/reader"}
+        # Access keys whose session has ended. Assuming the role again begins a new one.
+        self.expired: set[str] = set()
         self.state = "running"
         self.root_attached = "2026-03-01T10:00:02.000Z"
 
@@ -104,10 +106,13 @@ class Aws(StandIn):
         match self._signed_by(request), form.get("Action"):
             case None, _:
                 return _error(403, "SignatureDoesNotMatch")
+            case access_key, action if access_key in self.expired:
+                return _error(400, "RequestExpired") if action == "DescribeInstances" else _error(403, "ExpiredToken")
             case "INSTANCE", "GetCallerIdentity":
                 result = f"<GetCallerIdentityResult><Arn>{self.caller}</Arn></GetCallerIdentityResult>"
                 return 200, f"<GetCallerIdentityResponse>{result}</GetCallerIdentityResponse>"
             case "SERVER", "AssumeRole" if form["RoleArn"] in self.assumable:
+                self.expired.discard("READER")
                 return (
                     200,
                     """<AssumeRoleResponse><AssumeRoleResult><Credentials>

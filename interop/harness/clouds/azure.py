@@ -2,6 +2,8 @@
 
 import base64
 import json
+import math
+import time
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -40,6 +42,10 @@ class Azure(StandIn):
         self.repeats_document = False
         self.scale_set: str | None = None
         self.tenant = TENANT
+        self.issuer_delay = 0
+        # How many queries Resource Graph takes in each window, and how many it has turned away.
+        self.quota, self.throttled = 15, 0
+        self._used, self._window_ends = 0, 0.0
 
     def leaf(
         self, owner: str, issuer: str, name: str = "westeurope.metadata.azure.com", days: int = 1
@@ -51,6 +57,17 @@ class Azure(StandIn):
         """Moves the intermediate under a root that the system doesn't have, but that its root has signed."""
         self.intermediate = certificate("issuing", "next", _CA, _issued_at(self.url + CROSS_SIGNED))
 
+    def headers_for(self, request: Request) -> dict[str, str]:
+        left, seconds = max(self.quota - self._used, 0), max(math.ceil(self._window_ends - time.monotonic()), 0)
+        quota = {"x-ms-user-quota-remaining": str(left), "x-ms-user-quota-resets-after": f"00:00:{seconds:02}"}
+        return quota if request.path == GRAPH else {}
+
+    def _is_within_quota(self) -> bool:
+        if time.monotonic() >= self._window_ends:
+            self._used, self._window_ends = 0, time.monotonic() + 5
+        self._used += 1
+        return self._used <= self.quota
+
     def answer(self, request: Request) -> Answer:
         granted = {"access_token": "granted", "expires_in": "3599", "token_type": "Bearer"}
         if request.path.startswith("/metadata/"):
@@ -58,17 +75,19 @@ class Azure(StandIn):
                 return 400, ""
             if request.path == "/metadata/identity/oauth2/token":
                 return 200, granted
-            if len(request.query["nonce"]) > 32:
+            if len(request.query["nonce"]) > 32 or not request.query["nonce"].isalnum():
                 return 400, ""
             self.signature = self.signature if self.repeats_document else self._attested(request.query["nonce"])
             return 200, {"encoding": "pkcs7", "signature": self.signature}
         if request.path == ISSUER:
+            time.sleep(self.issuer_delay)
             return 200, self.intermediate.public_bytes(Encoding.DER)
         if request.path == CROSS_SIGNED:
             return 200, certificate("next", "root", _CA).public_bytes(Encoding.DER)
         if request.path == f"/{TENANT}/oauth2/v2.0/token":
             proof = request.form.get("client_secret") or request.form.get("client_assertion")
-            return (200, granted) if (request.form["client_id"], proof) == ("reader", "s3cret") else (401, "")
+            refused = {"error": "invalid_client", "error_description": "AADSTS7000215: Invalid client secret."}
+            return (200, granted) if (request.form["client_id"], proof) == ("reader", "s3cret") else (401, refused)
         return self._resources(request) if request.headers["authorization"] == "Bearer granted" else (401, "")
 
     def _attested(self, nonce: str) -> str:
@@ -86,6 +105,9 @@ class Azure(StandIn):
             return 200, {"properties": {"networkSecurityGroup": group, "ipConfigurations": [subnet]}}
         if request.path != GRAPH:
             return 404, ""
+        if not self._is_within_quota():
+            self.throttled += 1
+            return 429, {"error": {"code": "RateLimiting", "message": "Too many requests."}}
         asked = json.loads(request.body)
         table, place = (
             ("ComputeResources", f"virtualMachineScaleSets/{self.scale_set}/") if self.scale_set else ("Resources", "")
@@ -96,7 +118,7 @@ class Azure(StandIn):
             "location": "westeurope",
             "resourceGroup": "shop",
             "tenantId": self.tenant,
-            "tags": {"team": "shop", "other": "x"},
+            "tags": {"Team": "shop", "other": "x"},
             "properties": {"networkProfile": {"networkInterfaces": [{"id": f"{network}/networkInterfaces/nic"}]}},
         }
         is_found = asked["query"].split()[0] == table and MACHINE in asked["query"]

@@ -60,6 +60,8 @@ class StandIn:
                 self.send_header("content-length", str(len(content)))
                 for name in stand_in.echoed_headers:
                     self.send_header(name, self.headers.get(name, ""))
+                for name, value in stand_in.headers_for(request).items():
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(content)
 
@@ -71,6 +73,9 @@ class StandIn:
 
     def answer(self, request: Request) -> Answer:
         raise NotImplementedError
+
+    def headers_for(self, request: Request) -> dict[str, str]:
+        return {}
 
     def count(self, path: str) -> int:
         return sum(request.path == path for request in self.requests)

@@ -107,7 +107,9 @@ fn client_config(rule: &BrokerRule, command: &str) -> (Value, Option<String>) {
         _ => (
             json!({ "AZURE_CLIENT_ID": rule.role, "command": command }),
             Some(format!(
-                "# Also set AZURE_TENANT_ID and AZURE_FEDERATED_TOKEN_FILE.\nexport AZURE_CLIENT_ID={}\n{command} &",
+                "# Also set AZURE_TENANT_ID and AZURE_FEDERATED_TOKEN_FILE.\n\
+                 # Azure's libraries keep a token for 10 minutes, so the workload's entry needs --jwt-ttl 30m or more.\n\
+                 export AZURE_CLIENT_ID={}\n{command} &",
                 rule.role
             )),
         ),

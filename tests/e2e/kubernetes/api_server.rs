@@ -1,6 +1,15 @@
 //! An API server that holds what a test puts there, and that can fail in ways which a real one won't on request.
 
-use std::{collections::BTreeMap, fs, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bonafide_core::pem;
 use bonafide_testkit::*;
@@ -32,9 +41,26 @@ struct World {
     is_down: bool,
     /// The names of the objects that were patched. A patch changes nothing.
     patched: std::sync::Mutex<Vec<String>>,
+    /// It turns away each list of pods at its second page, and the watch that follows, for a second.
+    is_busy: bool,
+    /// When it last did so, by whether it was a watch.
+    turned_away: std::sync::Mutex<BTreeMap<bool, Instant>>,
+    came_early: AtomicBool,
 }
 
 impl World {
+    fn turns_away(&self, is_watch: bool, is_first_page: bool) -> bool {
+        let mut turned_away = self.turned_away.lock().unwrap();
+        if is_first_page {
+            turned_away.clear();
+            return false;
+        }
+        let is_waited_for = turned_away.get(&is_watch).map(|at| at.elapsed() >= Duration::from_secs(1));
+        self.came_early.fetch_or(is_waited_for == Some(false), Relaxed);
+        turned_away.entry(is_watch).or_insert_with(Instant::now);
+        is_waited_for != Some(true)
+    }
+
     fn objects(&self, collection: &str) -> BTreeMap<&str, &Value> {
         let mut objects = BTreeMap::new();
         for (_, kind, object) in self.history.iter().filter(|change| change.0 == collection) {
@@ -162,6 +188,14 @@ impl ApiServer {
         self.world.borrow().patched.lock().unwrap().iter().any(|patched| patched == name)
     }
 
+    pub fn be_busy(&self) {
+        self.world.send_modify(|world| world.is_busy = true);
+    }
+
+    pub fn was_asked_early(&self) -> bool {
+        self.world.borrow().came_early.load(Relaxed)
+    }
+
     pub fn stop(&self) {
         self.world.send_modify(|world| world.is_down = true);
     }
@@ -190,6 +224,12 @@ async fn answer(acceptor: TlsAcceptor, stream: TcpStream, mut world: watch::Rece
     stream.read_exact(&mut body).await?;
     let path: Vec<_> = words[1].split('/').collect();
 
+    let (is_watch, page) = (number("resourceVersion").is_some(), number("continue"));
+    let is_concerned = world.borrow().is_busy && words[1] == "/api/v1/pods";
+    if is_concerned && world.borrow().turns_away(is_watch, !is_watch && page.is_none()) {
+        stream.write_all(b"HTTP/1.1 429 -\r\nConnection: close\r\nRetry-After: 1\r\n\r\nToo many requests\n").await?;
+        return stream.shutdown().await;
+    }
     if let Some(mut version) = number("resourceVersion").filter(|_| !world.borrow().is_down) {
         let end = Instant::now() + Duration::from_secs(number("timeoutSeconds").unwrap() as u64);
         stream.write_all(head(200).as_bytes()).await?;

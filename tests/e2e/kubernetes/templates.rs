@@ -69,6 +69,21 @@ impl Pushed {
 }
 
 #[tokio::test]
+async fn a_busy_api_server_is_waited_for_and_a_list_goes_on_from_its_page() {
+    let api = ApiServer::start().await;
+    api.put("pods", pod("listed", "n1", "payments", "worker"));
+    api.be_busy();
+    let server = start(&api, "").await;
+    create(&server, TEMPLATE, "--entry-id t --selector k8s:ns:payments").ok().await;
+    let node = attest(&server, "k1", &review("n1")).await.unwrap();
+    let mut pushed = Pushed { updates: node.follow(0).await.unwrap(), entries: BTreeMap::new() };
+    pushed.until(|entries| entries.contains_key("t/listed")).await;
+    api.put("pods", pod("watched", "n1", "payments", "worker"));
+    pushed.until(|entries| entries.contains_key("t/watched")).await;
+    assert!(!api.was_asked_early());
+}
+
+#[tokio::test]
 async fn a_node_gets_the_identities_of_its_own_live_pods_and_no_others() {
     let api = ApiServer::start().await;
     let server = start(&api, "").await;

@@ -152,9 +152,7 @@ impl Inventory {
         if let Some(aws) = assumed.get(&place) {
             return aws.clone();
         }
-        let partitions = [("cn-", "aws-cn"), ("us-gov-", "aws-us-gov"), ("eusc-", "aws-eusc")];
-        let partition = partitions.into_iter().find(|(prefix, _)| region.starts_with(prefix));
-        let arn = format!("arn:{}:iam::{account_id}:role/{role}", partition.map_or("aws", |(_, name)| name));
+        let arn = format!("arn:{}:iam::{account_id}:role/{role}", bonafide_aws::partition_of(region));
         let aws = self.aws.assuming(&arn, Some(region)).await;
         assumed.insert(place, aws.clone());
         aws

@@ -22,6 +22,8 @@ const BODY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
 const FORM: &str = "application/x-www-form-urlencoded";
 const CHALLENGE_HEADER: &str = "x-bonafide-challenge";
 const SIGNED_HEADERS: &str = "content-type;host;x-amz-date;x-amz-security-token;x-bonafide-challenge";
+/// Any other 403 says nothing of the node: it may come from a proxy, or be for a session that has just ended.
+const VERDICTS: [&str; 3] = ["SignatureDoesNotMatch", "IncompleteSignature", "InvalidClientTokenId"];
 
 #[derive(Serialize, Deserialize)]
 pub struct Signed {
@@ -87,10 +89,13 @@ impl Signed {
                 let answer = quick_xml::de::from_str::<Answer>(&String::from_utf8_lossy(&body));
                 Ok(answer.map_err(|error| unavailable(error.into()))?.result.arn)
             }
-            (StatusCode::FORBIDDEN, _) => {
-                Err(Status::permission_denied("STS refused the node's signature: it is wrong, or the node's clock is"))
-            }
-            (status, _) => Err(unavailable(anyhow!("it answered {status}"))),
+            (status, body) => match bonafide_aws::Error::answered(status.as_u16(), &body) {
+                error if error.code().is_some_and(|code| VERDICTS.contains(&code)) => Err(Status::permission_denied(
+                    "STS refused the node's signature: it is wrong, or the node's clock is",
+                )),
+                // Its message may quote the request, and so the node's session token.
+                error => Err(unavailable(anyhow!("it answered {status} {}", error.code().unwrap_or_default()))),
+            },
         }
     }
 }

@@ -1,6 +1,11 @@
 //! What Azure Resource Manager says of a virtual machine: its tenant, names, tags and networks.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    path::PathBuf,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use anyhow::{Context, bail};
 use bonafide_runtime::files;
@@ -13,6 +18,7 @@ use super::server::Guid;
 use crate::{
     Allowance, Metadata,
     access_token::AccessToken,
+    quota::Quota,
     web::{self, Endpoint},
 };
 
@@ -52,6 +58,10 @@ pub struct Inventory {
     metadata: Metadata,
     token: AccessToken,
     allowance: Allowance,
+    graph_quota: Quota,
+    network_quota: Quota,
+    /// Which of `PLACES` had the last machine. Most fleets are of one kind, and queries are scarce.
+    likely_place: AtomicUsize,
 }
 
 #[derive(Deserialize)]
@@ -108,6 +118,9 @@ impl Inventory {
             metadata: Metadata::at(options.metadata_url.as_deref())?,
             token: AccessToken::default(),
             allowance: Allowance::default(),
+            graph_quota: Quota::default(),
+            network_quota: Quota::default(),
+            likely_place: AtomicUsize::new(0),
         };
         inventory.token_request().map(drop)?;
         Ok(inventory)
@@ -139,19 +152,23 @@ impl Inventory {
     async fn look_up(&self, subscription: &Guid, Guid(machine): &Guid) -> anyhow::Result<(Row, Vec<Value>)> {
         let token = self.token.get(|| self.token_request()).await.context("no access token")?;
         let graph = format!("{}/providers/Microsoft.ResourceGraph/resources?api-version=2022-10-01", self.url);
-        for (table, kind) in PLACES {
+        let likely = self.likely_place.load(Relaxed);
+        for place in [likely, 1 - likely] {
+            let (table, kind) = PLACES[place];
             let query = format!(
                 "{table} | where type =~ '{kind}' and properties.vmId =~ '{machine}' \
                  | project id, name, location, resourceGroup, tenantId, tags, properties"
             );
             let body = json!({ "subscriptions": [subscription.0], "query": query });
-            let Rows { mut data } = web::json(self.client.post(&graph).bearer_auth(&token).json(&body)).await?;
+            let Rows { mut data } =
+                self.graph_quota.json(self.client.post(&graph).bearer_auth(&token).json(&body)).await?;
             let Some(row) = data.pop() else { continue };
+            self.likely_place.store(place, Relaxed);
             let mut interfaces = Vec::new();
             for interface in list_at(&row.properties, "/networkProfile/networkInterfaces") {
                 let id = id_at(interface, "/id").trim_start_matches('/');
                 let url = format!("{}/{id}?api-version={INTERFACE_API}", self.url);
-                interfaces.push(web::json(self.client.get(url).bearer_auth(&token)).await?);
+                interfaces.push(self.network_quota.json(self.client.get(url).bearer_auth(&token)).await?);
             }
             return Ok((row, interfaces));
         }
@@ -173,8 +190,11 @@ impl Inventory {
         let ids = [row.id.as_str(), id_at(&row.properties, "/virtualMachineScaleSet/id")];
         let scale_set = ids.into_iter().find_map(|id| named(id, "virtualMachineScaleSets"));
         facts.extend(scale_set.map(|name| format!("vmss-name:{name}")));
-        let tags = row.tags.iter().flatten().filter(|(key, _)| self.options.tag_keys.contains(key));
-        facts.extend(tags.map(|(key, value)| format!("vm-tag:{key}:{value}")));
+        for key in &self.options.tag_keys {
+            // Azure takes a tag's name in any case, and keeps the one that it saw first.
+            let tag = row.tags.iter().flatten().find(|(name, _)| name.to_lowercase() == key.to_lowercase());
+            facts.extend(tag.map(|(_, value)| format!("vm-tag:{key}:{value}")));
+        }
         facts.extend(interfaces.iter().flat_map(network_facts));
         Ok(facts)
     }

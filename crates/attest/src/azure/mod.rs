@@ -34,8 +34,8 @@ struct Hints {
     agent_domain: String,
 }
 
-/// What our own agents have signed in place of the challenge itself. Azure takes up to 32 characters, though
-/// it documents 10 digits, which would be few enough to collect documents for in advance.
+/// What our own agents have signed in place of the challenge itself. Azure's API allows 32 letters and digits.
+/// Its guide speaks of 10 digits, which would be few enough to collect documents for in advance.
 fn bound_nonce(joining: &Joining, challenge: &[u8]) -> String {
     joining.bind(challenge).chars().take(32).collect()
 }

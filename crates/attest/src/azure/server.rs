@@ -21,6 +21,9 @@ use crate::{
     web,
 };
 
+/// Where Microsoft publishes its intermediates and its cross-signed roots.
+const ISSUER_HOSTS: [&str; 2] = ["www.microsoft.com", "caissuers.microsoft.com"];
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
@@ -33,7 +36,7 @@ pub struct Options {
     signing_roots: Option<Vec<PathBuf>>,
     /// The signer's DNS name is this, or below it [default: `metadata.azure.com`]
     signer_name: Option<String>,
-    /// The only hosts from which a missing intermediate is fetched [default: `["www.microsoft.com"]`]
+    /// The only hosts from which a missing intermediate is fetched [default: `["www.microsoft.com", "caissuers.microsoft.com"]`]
     issuer_hosts: Option<Vec<String>>,
 }
 
@@ -119,7 +122,7 @@ impl Attestor {
         let signers = Signers {
             roots,
             name: options.signer_name.clone().unwrap_or_else(|| "metadata.azure.com".into()),
-            issuer_hosts: options.issuer_hosts.clone().unwrap_or_else(|| vec!["www.microsoft.com".into()]),
+            issuer_hosts: options.issuer_hosts.clone().unwrap_or_else(|| ISSUER_HOSTS.map(String::from).into()),
             client,
             allowance: Allowance::default(),
             kept: Default::default(),
@@ -148,13 +151,15 @@ impl Verifier for Attestor {
     async fn verify(&self, attempt: Attempt<'_>) -> Result<Attested, Status> {
         let challenge = challenge()?;
         let answer: Answer = from_json(NAME, &attempt.node.ask(challenge.clone().into()).await?)?;
+        // A document may last only seconds, and fetching its intermediates can take longer.
+        let received = clock::now().unix();
         let Document { nonce, subscription_id, vm_id, time_stamp } =
             self.document(&answer.document.signature, attempt.from).await?;
         if nonce != challenge && nonce != bound_nonce(&attempt.joining, challenge.as_bytes()) {
             // No verdict on the node: the metadata service may answer from its cache.
             return Err(Status::aborted("the document's nonce is not this challenge's; Azure may have cached it"));
         }
-        if unix_time(&time_stamp.expires_on).ok_or_else(|| unusable(NAME, "it has no expiry"))? <= clock::now().unix() {
+        if unix_time(&time_stamp.expires_on).ok_or_else(|| unusable(NAME, "it has no expiry"))? <= received {
             return Err(Status::permission_denied("the document has expired"));
         }
         let subscription = &subscription_id.0;

@@ -19,6 +19,7 @@ use super::{NAME, server::Machine};
 use crate::{
     Allowance, Metadata,
     access_token::AccessToken,
+    quota::Quota,
     web::{self, Endpoint},
 };
 
@@ -48,6 +49,7 @@ pub struct Compute {
     metadata: Metadata,
     token: AccessToken,
     allowance: Allowance,
+    quota: Quota,
 }
 
 #[derive(Deserialize)]
@@ -90,8 +92,14 @@ struct Account {
 impl Compute {
     pub fn new(options: &ComputeOptions, client: Client) -> anyhow::Result<Self> {
         let (options, metadata) = (options.clone(), Metadata::at(options.metadata_url.as_deref())?);
-        let compute =
-            Self { options, client, metadata, token: AccessToken::default(), allowance: Allowance::default() };
+        let compute = Self {
+            options,
+            client,
+            metadata,
+            token: AccessToken::default(),
+            allowance: Allowance::default(),
+            quota: Quota::default(),
+        };
         compute.token_request().map(drop)?;
         Ok(compute)
     }
@@ -120,7 +128,7 @@ impl Compute {
         let token = self.token.get(|| self.token_request()).await.context("no access token")?;
         let base = web::url_or(&self.options.url, "https://compute.googleapis.com");
         let url = format!("{base}/compute/v1/projects/{project_id}/zones/{zone}/instances/{instance_name}");
-        web::json(self.client.get(url).bearer_auth(token)).await
+        self.quota.json(self.client.get(url).bearer_auth(token)).await
     }
 
     pub async fn facts(&self, machine: &Machine, from: IpAddr) -> Result<Vec<String>, Status> {

@@ -1,6 +1,6 @@
 //! Checks an identity token.
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use bonafide_core::{jws, time::CLOCK_SKEW_SECONDS};
 use bonafide_tls::clock;
 use serde::Deserialize;
@@ -70,6 +70,9 @@ pub(super) struct Machine {
 impl Attestor {
     pub fn new(options: &Options) -> anyhow::Result<Self> {
         ensure!(!options.projects.is_empty(), "projects must name at least one project");
+        if let Some(project) = options.projects.iter().find(|project| project.contains(':')) {
+            bail!("the project {project:?} is scoped to a domain, and a node's SPIFFE ID can't hold its colon");
+        }
         let client = web::client()?;
         let compute = options.compute.as_ref().map(|compute| Compute::new(compute, client.clone())).transpose()?;
         Ok(Self {

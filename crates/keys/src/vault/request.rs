@@ -11,6 +11,7 @@ use super::Vault;
 
 const ATTEMPTS: u32 = 3;
 const PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -19,6 +20,7 @@ pub struct Refused {
     pub status: StatusCode,
     path: String,
     message: String,
+    retry_after: Option<Duration>,
 }
 
 /// Whether tokens and keys may be sent there.
@@ -40,11 +42,14 @@ impl Vault {
     pub(super) async fn send(&self, path: &str, token: Option<&str>, body: Option<&Value>) -> anyhow::Result<Value> {
         let mut attempt = 1;
         loop {
-            match self.send_once(path, token, body).await {
-                Err(error) if attempt < ATTEMPTS && may_pass(&error) => attempt += 1,
+            let asked = match self.send_once(path, token, body).await {
+                Err(error) if attempt < ATTEMPTS && may_pass(&error) => {
+                    error.downcast_ref::<Refused>().and_then(|refused| refused.retry_after)
+                }
                 outcome => return outcome,
-            }
-            tokio::time::sleep(PAUSE).await;
+            };
+            tokio::time::sleep(asked.unwrap_or_default().clamp(PAUSE, LONGEST_PAUSE)).await;
+            attempt += 1;
         }
     }
 
@@ -74,13 +79,13 @@ impl Vault {
                 response = send_to(active).await?;
             }
         }
-        let status = response.status();
+        let (status, retry_after) = (response.status(), bonafide_web::retry_after(response.headers()));
         let answer: Value =
             serde_json::from_slice(&bonafide_web::body(response, MAX_ANSWER_BYTES).await?).unwrap_or_default();
         if status.is_success() {
             return Ok(answer);
         }
         let errors: Vec<_> = answer["errors"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        Err(Refused { status, path: path.into(), message: excerpt(&errors.join("; ")) }.into())
+        Err(Refused { status, path: path.into(), message: excerpt(&errors.join("; ")), retry_after }.into())
     }
 }
