@@ -77,6 +77,7 @@ pub trait Reader: Send + Sync {
     fn export(&self, each: &mut dyn FnMut(Item<'_>) -> Result<()>) -> Result<u64>;
     fn audit(&self, after: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()>;
     fn audit_before(&self, before: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()>;
+    fn joins(&self, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()>;
     fn audit_head(&self) -> Result<AuditHead>;
     fn unexpired(&self, unix: i64, holders: Option<&Holders>, each: &mut dyn FnMut(LedgerRow)) -> Result<()>;
 }

@@ -219,6 +219,11 @@ impl LedgerReader {
         self.0.audit_before(before, &mut each)
     }
 
+    /// The records of `node.attest` and `node.import`, newest first, without reading the others.
+    pub fn joins(&self, mut each: impl FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
+        self.0.joins(&mut each)
+    }
+
     /// Fires when any replica has added to the audit trail.
     pub fn audit_appended(&self) -> watch::Receiver<()> {
         self.1.clone()

@@ -39,9 +39,8 @@ impl Holdings {
 
 /// Shows the number and name of each node that the trail has seen join, until `each` has enough.
 fn former_nodes(reader: &LedgerReader, mut each: impl FnMut(u32, SpiffeId) -> bool) -> Result<(), StoreError> {
-    reader.audit_before(u64::MAX, |row| {
-        let is_join = ["node.attest", "node.import"].contains(&row.action.as_str());
-        let node = is_join.then(|| serde_json::from_slice::<Node>(&row.detail).ok()).flatten();
+    reader.joins(|row| {
+        let node = serde_json::from_slice::<Node>(&row.detail).ok();
         if node.is_some_and(|node| each(node.number, node.id)) {
             ControlFlow::Break(())
         } else {

@@ -38,6 +38,8 @@ CREATE TABLE bonafide_audit (
     detail   bytea  NOT NULL,
     hash     bytea  NOT NULL
 );
+-- They name the ledger's node numbers, and are few among the rest.
+CREATE INDEX bonafide_audit_joins ON bonafide_audit (sequence) WHERE action IN ('node.attest', 'node.import');
 
 CREATE TABLE bonafide_replicas (
     replica   text        PRIMARY KEY,

@@ -24,6 +24,8 @@ const LEDGER: &str = "SELECT serial, id, node, key_version, issued_at, expires_a
                       WHERE expires_at > $1 AND ($2::text[] IS NULL OR id = ANY ($2) OR node = ANY ($3))";
 const AUDIT: &str = "SELECT * FROM bonafide_audit WHERE sequence > $1 ORDER BY sequence";
 const AUDIT_BEFORE: &str = "SELECT * FROM bonafide_audit WHERE sequence > 0 AND sequence < $1 ORDER BY sequence DESC";
+const JOINS: &str = "SELECT * FROM bonafide_audit
+                     WHERE sequence > $1 AND action IN ('node.attest', 'node.import') ORDER BY sequence DESC";
 
 /// Hands over rows as they arrive, so that neither memory nor the wait grows with their number.
 fn stream(
@@ -128,6 +130,10 @@ impl Reader for Address {
 
     fn audit_before(&self, before: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
         audit_rows(self, AUDIT_BEFORE, before, each)
+    }
+
+    fn joins(&self, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
+        audit_rows(self, JOINS, 0, each)
     }
 
     fn audit_head(&self) -> Result<AuditHead> {

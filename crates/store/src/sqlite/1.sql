@@ -35,6 +35,8 @@ CREATE TABLE audit (
     detail   BLOB    NOT NULL,
     hash     BLOB    NOT NULL
 ) STRICT;
+-- They name the ledger's node numbers, and are few among the rest.
+CREATE INDEX audit_joins ON audit (sequence) WHERE action IN ('node.attest', 'node.import');
 
 CREATE TABLE replicas (
     replica   TEXT PRIMARY KEY,

@@ -16,6 +16,7 @@ const RECORDS: &str = "SELECT kind, key, value FROM records WHERE kind BETWEEN ?
 const LEDGER: &str = "SELECT * FROM ledger WHERE expires_at > ?";
 const AUDIT: &str = "SELECT * FROM audit WHERE sequence > ? ORDER BY sequence";
 const AUDIT_BEFORE: &str = "SELECT * FROM audit WHERE sequence > 0 AND sequence < ? ORDER BY sequence DESC";
+const JOINS: &str = "SELECT * FROM audit WHERE action IN ('node.attest', 'node.import') ORDER BY sequence DESC";
 
 fn stream(
     connection: &Connection,
@@ -91,6 +92,10 @@ impl Reader for File {
     fn audit_before(&self, before: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
         let before = before.try_into().unwrap_or(i64::MAX);
         stream(&self.open()?, AUDIT_BEFORE, [before], |row| audit_row(row).map(&mut *each))
+    }
+
+    fn joins(&self, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
+        stream(&self.open()?, JOINS, [], |row| audit_row(row).map(&mut *each))
     }
 
     fn audit_head(&self) -> Result<AuditHead> {
