@@ -108,10 +108,11 @@ impl Admin for Api {
         let connected: Vec<_> = presences.filter(|presence| presence.connected).collect();
         let skews = connected.iter().filter_map(|presence| presence.progress.skew_ms);
         let (x509_ttl, jwt_ttl) = (self.lifetime(0, settings.x509_ttl), self.lifetime(0, settings.jwt_ttl));
-        let (longest_x509, longest_jwt) = state
-            .entries
-            .all(None)
-            .fold((0, 0), |(x509, jwt), entry| (entry.x509_ttl.max(x509), entry.jwt_ttl.max(jwt)));
+        let [longest_x509, longest_jwt] = state.entries.longest_lifetimes();
+        let entries = match rights.sees_every_entry(&state) {
+            true => state.entries.len(),
+            false => state.entries.all(None).filter(|entry| rights.sees_entry(&state, entry)).count(),
+        };
         reply(v1::ServerStatus {
             trust_domain: state.domain.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -126,7 +127,7 @@ impl Admin for Api {
             last_backup_at,
             backup_error: backup_error.unwrap_or_default(),
             listen_address: self.addresses.listen.to_string(),
-            entries: state.entries.all(None).filter(|entry| rights.sees_entry(&state, entry)).count() as u64,
+            entries: entries as u64,
             nodes: nodes().count() as u64,
             connected_nodes: connected.len() as u64,
             spire_nodes: nodes().filter(|node| node.key.is_none()).count() as u64,

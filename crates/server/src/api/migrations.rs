@@ -33,7 +33,7 @@ impl Migrations for Api {
         let (actor, request) = (Caller::of(&request)?.admin()?, request.into_inner());
         let (name, audience) = (request.name.clone(), request.audience.clone());
         self.log.write_alone(actor, |write, state| migrations::create(write, state, request)).await?;
-        let is_served = self.log.state().entries.all(None).any(|entry| entry.serves.contains(&audience));
+        let is_served = self.log.state().entries.serving(&audience).next().is_some();
         self.migration_status(&name, (!is_served).then(|| format!("no entry serves {audience} yet")))
     }
 

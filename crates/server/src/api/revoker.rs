@@ -1,6 +1,6 @@
 //! `bonafide.v1.Revoker`.
 
-use std::{cell::LazyCell, time::Duration};
+use std::time::Duration;
 
 use bonafide_core::Target;
 use bonafide_proto::{
@@ -31,12 +31,10 @@ impl Revoker for Api {
         if typed {
             self.check_serials(&subjects).await?;
             let state = self.log.state();
-            let templates =
-                LazyCell::new(|| state.entries.all(None).filter(|one| one.is_template()).collect::<Vec<_>>());
             for subject in &subjects {
                 let (target, _) = revoke::resolve(&state, subject)?;
                 let is_templated =
-                    || matches!(&target, Target::Id(id) if templates.iter().any(|one| one.could_give(id)));
+                    || matches!(&target, Target::Id(id) if state.entries.templates().any(|one| one.could_give(id)));
                 warnings.extend(revoke::doubt(&state, &target)?.filter(|_| !is_templated()));
             }
         }

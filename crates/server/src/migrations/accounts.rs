@@ -39,7 +39,7 @@ impl<'a> Accounts<'a> {
         if record.migration.stage != Stage::Retired {
             let agents = receivers.iter().filter(|one| one.workload.is_empty());
             let known: HashSet<_> = agents.map(|one| one.node.clone()).collect();
-            let serving = state.entries.all(None).filter(|entry| entry.serves.contains(&record.audience));
+            let serving = state.entries.serving(&record.audience);
             let serving = serving.filter(|entry| state.is_issuable(entry, now.unix()));
             let nodes: BTreeSet<_> = serving.flat_map(|entry| state.nodes_under(entry)).collect();
             let unknown = nodes.into_iter().filter(|id| !known.contains(id.as_str()));

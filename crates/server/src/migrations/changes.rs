@@ -64,7 +64,7 @@ fn principal(state: &State, name: &str, given: &str) -> Result<SpiffeId, Status>
     if !id.is_in(&state.domain) || id.path().is_empty() || id.is_reserved() {
         return Err(Invalid::new("principal", format!("it is a workload's ID in {}", state.domain)).into());
     }
-    let mut templates = state.entries.all(None).filter(|entry| entry.is_template());
+    let mut templates = state.entries.templates();
     if state.entries.naming(&id, None).next().is_some() || templates.any(|template| template.could_give(&id)) {
         let why = format!("an entry has the ID {id}; a secret needs its own, so that it can be revoked alone");
         return Err(Status::already_exists(why));

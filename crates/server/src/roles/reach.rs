@@ -73,8 +73,9 @@ pub fn given_by(state: &State, id: &SpiffeId) -> Vec<String> {
         let edge = state.edges.get(id.domain_name()).filter(|edge| edge.limits.admits(id));
         return edge.map(|edge| format!("the edge to {}", edge.domain)).into_iter().collect();
     }
-    let gives = |entry: &&Arc<Entry>| entry.spiffe_id == *id || (entry.is_template() && entry.could_give(id));
-    let entries: Vec<_> = state.entries.all(None).filter(gives).collect();
+    let templates = state.entries.templates().filter(|entry| entry.spiffe_id != *id && entry.could_give(id));
+    let mut entries: Vec<_> = state.entries.naming(id, None).chain(templates).collect();
+    entries.sort_unstable_by_key(|entry| entry.position);
     let shown = entries.iter().take(MAX_SHOWN_ENTRIES).map(|entry| format!("entry {}", entry.id));
     let rest = entries.len().saturating_sub(MAX_SHOWN_ENTRIES);
     shown.chain((rest > 0).then(|| format!("{rest} more entries"))).collect()

@@ -91,9 +91,17 @@ impl Rights {
         self.any(Role::Viewer, |scope| scope.has_id(id))
     }
 
+    fn may_take_any_node(&self, state: &State) -> bool {
+        self.is_local || (self.is_everything && state.approvals.rule.is_none())
+    }
+
+    /// If so, no entry needs to be looked at.
+    pub fn sees_every_entry(&self, state: &State) -> bool {
+        self.may_take_any_node(state) || (self.has_whole(Role::Viewer) && state.tokens.is_empty())
+    }
+
     pub fn sees_entry(&self, state: &State, entry: &Entry) -> bool {
-        let may_take_any_node = self.is_local || (self.is_everything && state.approvals.rule.is_none());
-        may_take_any_node || (self.sees_id(&entry.spiffe_id) && !shows_join_token(state, entry))
+        self.may_take_any_node(state) || (self.sees_id(&entry.spiffe_id) && !shows_join_token(state, entry))
     }
 
     pub fn sees_node(&self, state: &State, node: &Node) -> bool {

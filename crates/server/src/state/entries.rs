@@ -87,6 +87,10 @@ pub struct Entries {
     aliases: HashMap<Selector, InOrder>,
     by_expiry: BTreeSet<(i64, Arc<str>)>,
     admins: InOrder,
+    templates: InOrder,
+    by_served: HashMap<String, InOrder>,
+    /// How many entries set each X.509 lifetime, and each JWT lifetime.
+    lifetimes: [BTreeMap<u32, usize>; 2],
 }
 
 fn remove_from<K: Eq + Hash>(index: &mut HashMap<K, InOrder>, key: &K, entry: &Entry) {
@@ -156,6 +160,19 @@ impl Entries {
         if entry.expires_at != 0 {
             self.by_expiry.insert((entry.expires_at, entry.id.clone()));
         }
+        if entry.is_template() {
+            self.templates.replace(ByPosition(entry.clone()));
+        }
+        for audience in entry.serves.iter() {
+            self.by_served.entry(audience.clone()).or_default().replace(ByPosition(entry.clone()));
+        }
+        for (counts, ttl) in self.lifetimes_of(entry) {
+            *counts.entry(ttl).or_default() += 1;
+        }
+    }
+
+    fn lifetimes_of(&mut self, entry: &Entry) -> impl Iterator<Item = (&mut BTreeMap<u32, usize>, u32)> {
+        self.lifetimes.iter_mut().zip([entry.x509_ttl, entry.jwt_ttl]).filter(|(_, ttl)| *ttl != 0)
     }
 
     pub fn remove(&mut self, id: &str) {
@@ -168,6 +185,12 @@ impl Entries {
             remove_from(&mut self.aliases, first, &entry);
         }
         self.by_expiry.remove(&(entry.expires_at, entry.id.clone()));
+        self.templates.remove(&entry.position);
+        entry.serves.iter().for_each(|audience| remove_from(&mut self.by_served, audience, &entry));
+        for (counts, ttl) in self.lifetimes_of(&entry) {
+            let others = counts.remove(&ttl).filter(|count| *count > 1);
+            counts.extend(others.map(|count| (ttl, count - 1)));
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -196,6 +219,19 @@ impl Entries {
 
     pub fn admins(&self) -> impl Iterator<Item = &Arc<Entry>> {
         after(&self.admins, None)
+    }
+
+    pub fn templates(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        after(&self.templates, None)
+    }
+
+    pub fn serving<'a>(&'a self, audience: &str) -> impl Iterator<Item = &'a Arc<Entry>> + use<'a> {
+        self.by_served.get(audience).into_iter().flat_map(|entries| after(entries, None))
+    }
+
+    /// For X.509 and for JWT. Zero if no entry sets one.
+    pub fn longest_lifetimes(&self) -> [u32; 2] {
+        self.lifetimes.each_ref().map(|counts| counts.last_key_value().map_or(0, |(ttl, _)| *ttl))
     }
 
     pub fn has_children(&self, parent: &SpiffeId) -> bool {

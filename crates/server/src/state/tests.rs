@@ -47,6 +47,9 @@ fn random_change(state: &State, revision: u64, rng: &mut fastrand::Rng) -> Optio
         position: Position { revision, index: 0 },
         revision,
         expires_at: i64::from(rng.u8(..8) == 0),
+        x509_ttl: rng.u32(..20),
+        jwt_ttl: rng.u32(..2),
+        serves: (0..rng.u8(..3)).map(|number| format!("api-{number}")).collect(),
         ..Entry::new(id(&format!("w{}", rng.u8(..6))), parent, random_selectors(rng))
     };
     state.entries.similar(&likeness(&entry)).is_none().then(|| change(entry))
@@ -107,6 +110,11 @@ fn entries_that_were_indexed_at_once_answer_as_those_that_came_one_by_one() {
         assert_eq!(loaded.entries_of(&node, 2), state.entries_of(&node, 2));
         assert!(loaded.entries.all(None).eq(state.entries.all(None)));
         assert!(loaded.entries.expired(2).eq(state.entries.expired(2)));
+        for entries in [&loaded.entries, &state.entries] {
+            let longest = |ttl: fn(&Arc<Entry>) -> u32| entries.all(None).map(ttl).max().unwrap_or(0);
+            assert_eq!(entries.longest_lifetimes(), [longest(|one| one.x509_ttl), longest(|one| one.jwt_ttl)]);
+            assert!(entries.serving("api-1").eq(entries.all(None).filter(|one| one.serves.len() == 2)));
+        }
         for entry in state.entries.all(None) {
             assert_eq!([loaded.entries.get(&entry.id), loaded.entries.similar(&likeness(entry))], [Some(entry); 2]);
         }
