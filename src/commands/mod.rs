@@ -32,6 +32,7 @@ use std::process::ExitCode;
 use crate::workload::{endpoint, exec};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a server and an agent in one process, and give your user an identity
     Dev(dev::Args),
