@@ -40,7 +40,6 @@ impl World<'_> {
             ("{caller}", self.caller.to_string()),
             ("{address}", self.deployment.address.to_string()),
             ("{pid}", std::process::id().to_string()),
-            ("{directory}", self.file(".").display().to_string().trim_end_matches("/.").into()),
             ("{agent}", self.agent.file("").display().to_string()),
             ("{signer}", self.signer.file("").display().to_string()),
             ("{broker}", format!("--broker {}/broker --ca-file web.pem --id {}", self.web, self.caller)),

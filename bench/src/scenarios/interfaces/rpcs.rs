@@ -150,13 +150,13 @@ impl World<'_> {
             "`CountBundles`": bundles.count_bundles(bundle::CountBundlesRequest {}) => answer.count as usize > self.size.edges,
             "`ListFederatedBundles`": bundles.list_federated_bundles(bundle::ListFederatedBundlesRequest::default())
                 => answer.bundles.len() == self.size.edges + 1,
+            "`BatchDeleteFederatedBundle`": bundles.batch_delete_federated_bundle(delete) => is_done(&answer.results[0].status),
             "`BatchCreateFederationRelationship`": edges.batch_create_federation_relationship(add) => is_done(&answer.results[0].status),
             "`BatchUpdateFederationRelationship`": edges.batch_update_federation_relationship(change) => is_done(&answer.results[0].status),
             "`GetFederationRelationship`": edges.get_federation_relationship(show) => answer.bundle_endpoint_url.ends_with("/b"),
             "`ListFederationRelationships`": edges.list_federation_relationships(trustdomain::ListRequest::default())
                 => answer.federation_relationships.len() == 1,
             "`BatchDeleteFederationRelationship`": edges.batch_delete_federation_relationship(remove) => is_done(&answer.results[0].status),
-            "`BatchDeleteFederatedBundle`": bundles.batch_delete_federated_bundle(delete) => is_done(&answer.results[0].status),
         }
         Ok(())
     }

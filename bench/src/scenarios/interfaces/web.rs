@@ -74,7 +74,7 @@ impl World<'_> {
             self.get(&HTTP, label, || http.get(format!("{}{path}", self.web)), wanted).await?;
         }
         for (daemon, address) in ["server", "agent"].into_iter().zip(self.metrics) {
-            for (path, wanted) in [("/live", "live"), ("/ready", "ready"), ("/metrics", "# EOF")] {
+            for (path, wanted) in [("/live", "live"), ("/ready", "ready"), ("/metrics", "bonafide_ready 1")] {
                 let label = format!("the {daemon}'s `{path}`");
                 self.get(&HTTP, &label, || http.get(format!("http://{address}{path}")), wanted).await?;
             }

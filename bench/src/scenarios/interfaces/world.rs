@@ -149,11 +149,14 @@ impl<'a> World<'a> {
             free_address()?,
             self.metrics[0],
         );
+        let entry = format!(
+            "[[entry]]\nentry_id = 'applied'\nid = '{caller}/a'\nparent = '{node}'\nselectors = ['k8s:sa:a']\n"
+        );
         let files = [
             ("offer", offer),
             ("proxy.toml", proxy),
             ("secret", "c1b9e7a04f6d4e2f8a35d07b6c92e418\n".into()),
-            ("one.toml", format!("[[entry]]\nid = '{caller}/applied'\nparent = '{node}'\nselectors = ['k8s:sa:a']\n")),
+            ("one.toml", entry),
             ("one.cedar", fill::policy(caller, 1)),
             ("many.cedar", fill::policy(caller, self.size.rules)),
         ];
