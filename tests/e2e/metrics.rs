@@ -61,6 +61,19 @@ async fn each_daemon_shows_the_versions_that_it_holds() {
     assert!(value(r#"agent_signing_seconds_sum{profile="x509"}"#) > 0.0);
     assert_eq!((value("ready"), value("proxy_connected"), value("agent_x509_svids_due")), (1.0, 1.0, 0.0));
 
+    let key_versions = |text: &str, role: &str| {
+        let prefix = format!("bonafide_{role}_trust_key{{");
+        let held = text.lines().filter_map(|line| line.strip_prefix(prefix.as_str())?.split_once(' '));
+        held.map(|(labels, _)| sample(text, &format!("server_trust_key_version{{{labels}"))).collect::<Vec<_>>()
+    };
+    assert_eq!(["agent", "proxy"].map(|role| key_versions(&text, role)), [[Some(1.0), Some(1.0)]; 2]);
+    rig.node.admin("rotate jwt --emergency --skip-prompt").ok().await;
+    let hold_the_new_key = async || {
+        let text = all().await;
+        ["agent", "proxy"].iter().all(|role| key_versions(&text, role).contains(&Some(2.0)))
+    };
+    eventually("both hold the new key", hold_the_new_key).await;
+
     rig.node.kill();
     eventually("the proxy shows it", async || sample(&proxy.get("/metrics").await.1, "proxy_connected") == Some(0.0))
         .await;

@@ -2,12 +2,19 @@
 
 use std::sync::Arc;
 
-use bonafide_core::{DomainTrust, Freshness, Now, Trust};
+use bonafide_core::{DomainTrust, Freshness, Now, Trust, key::Fingerprint};
 
 use crate::observe::{Observer, Sample};
 
 /// The most audiences whose policy's version one daemon shows. `policies` counts them all.
 pub const MAX_AUDIENCES: usize = 200;
+/// For each purpose. The server has at most two, but an administrator can add others' to the bundle.
+const MAX_KEYS: usize = 16;
+
+/// The sample for a key of the daemon's own domain. Its labels are the same at the server, which knows its version.
+pub fn key_sample(purpose: &str, key: Fingerprint, value: f64) -> Sample {
+    (vec![("purpose", purpose.to_owned()), ("key", key.to_string())], value)
+}
 
 /// Serves `ROLE_trust_*` for each domain of what `held` gives. The edges set the number of domains.
 pub fn trust(observer: &Observer, role: &str, held: impl Fn() -> Option<(Arc<Trust>, Now)> + Clone + Send + 'static) {
@@ -39,6 +46,14 @@ pub fn trust(observer: &Observer, role: &str, held: impl Fn() -> Option<(Arc<Tru
             samples
         });
     }
+    let for_keys = held.clone();
+    observer.gauges(&format!("{role}_trust_key"), "1 for each of its own domain's keys that it holds", move || {
+        let Some((trust, _)) = for_keys() else { return Vec::new() };
+        let bundle = &trust.local.bundle;
+        let x509 = bundle.x509_authorities.iter().rev().map(|one| key_sample("x509", one.fingerprint(), 1.0));
+        let jwt = bundle.jwt_authorities.iter().rev().map(|one| key_sample("jwt", one.key.fingerprint(), 1.0));
+        x509.take(MAX_KEYS).chain(jwt.take(MAX_KEYS)).collect()
+    });
     observer.gauges(&format!("{role}_trust_state"), "1 for the state that the domain's trust is in", move || {
         let Some((trust, now)) = held() else { return Vec::new() };
         let mut samples = Vec::new();

@@ -67,6 +67,19 @@ pub fn register_gauges(context: Arc<Context>, observer: &Observer) {
     let steps = family("rotation_step", "1 for the step that the key's rotation is at");
     let alerts = family("rotation_overdue", "1 if the key's rotation fails, or is held beyond the revocation bound");
     let expiries = family("key_expiry_timestamp_seconds", "When the signing key's certificate runs out");
+    let for_keys = context.clone();
+    observer.gauges("server_trust_key_version", "The version of each X.509 and JWT key", move || {
+        let keys: Vec<_> = for_keys.log.state().keys.values().cloned().collect();
+        let samples = keys.iter().filter_map(|key| {
+            let fingerprint = match key.purpose {
+                Purpose::X509 => key.x509_authorities().ok()?.first()?.fingerprint(),
+                Purpose::Jwt => key.public_key().ok()?.fingerprint(),
+                _ => return None,
+            };
+            Some(bonafide_runtime::held::key_sample(key.purpose.name(), fingerprint, key.version.into()))
+        });
+        samples.collect()
+    });
     observer.before_scrape(move || {
         for purpose in PURPOSES {
             let (Ok(key), name) = (context.key_status(purpose), ("purpose", purpose.name())) else { continue };
