@@ -55,10 +55,15 @@ fn forge(server: &Server) {
     let store = store(server);
     store.execute_batch("UPDATE audit SET actor = 'uid:7' WHERE action = 'entry.create'").unwrap();
     store.execute_batch("UPDATE audit SET action = 'x', detail = x'' WHERE action = 'audit.checkpoint'").unwrap();
+    hash_again(server);
+}
+
+fn hash_again(server: &Server) {
+    let store = store(server);
     let read = |row: &rusqlite::Row<'_>| {
-        let (sequence, revision, unix_millis, actor, action, subject, detail, hash) = row.try_into()?;
+        let (sequence, revision, unix_millis, actor, action, subject, detail, hash, seal) = row.try_into()?;
         let (sequence, revision) = (i64::cast_unsigned(sequence), i64::cast_unsigned(revision));
-        Ok(AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash })
+        Ok(AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash, seal })
     };
     let mut query = store.prepare("SELECT * FROM audit ORDER BY sequence").unwrap();
     let (rows, mut hash): (Vec<_>, _) = (query.query_map([], read).unwrap().map(Result::unwrap).collect(), Vec::new());
@@ -154,10 +159,51 @@ async fn a_forged_chain_is_found_by_the_server_or_else_by_what_was_kept_elsewher
     forge(&server);
     fs::remove_file(&anchor).unwrap();
     server.restart().await;
-    verify(&server, "").await.ok();
+    verify(&server, "").await.fails(1, "was not written by a server");
     for kept in [format!("--checkpoint {}", saved.display()), format!("--holds {logged}")] {
         verify(&server, &kept).await.fails(1, "is not the one that was signed");
     }
+}
+
+#[tokio::test]
+async fn what_is_not_yet_signed_cannot_be_added_to_altered_or_removed() {
+    let mut server = Server::start("a.test", "--audit-checkpoint-every 1h").await;
+    let last = "sequence = (SELECT max(sequence) FROM audit)";
+    let add = format!(
+        "INSERT INTO audit SELECT sequence + 1, revision, unix_ms, 'uid:7', action, subject, detail, hash, seal
+         FROM audit WHERE {last}"
+    );
+    let alter = format!("UPDATE audit SET actor = 'uid:7' WHERE {last}");
+    let remove = format!("DELETE FROM audit WHERE {last}");
+    let (forged, cut, mut accepted) = ("was not written by a server", "has been cut or altered", String::new());
+    let cases = [(&add, false, forged), (&remove, false, cut), (&alter, false, cut), (&alter, true, forged)];
+    for (index, (tampering, crashes, finding)) in cases.into_iter().enumerate() {
+        server.create_entry(&format!("/before{index}"), "/node", "").await;
+        if crashes {
+            server.kill();
+        }
+        store(&server).execute_batch(tampering).unwrap();
+        hash_again(&server);
+        if crashes {
+            server.restart().await;
+        }
+        server.create_entry(&format!("/after{index}"), "/node", "").await;
+        let ran = verify(&server, &accepted).await;
+        ran.fails(1, finding);
+        accepted = format!("--accept-break {}", ran.stderr.split_whitespace().last().unwrap());
+        verify(&server, &accepted).await.ok();
+    }
+
+    // Neither a crash nor a key that is gone is a break, and the next key seals too.
+    for command in ["node invite --id spiffe://a.test/node", "rotate audit --emergency --wait --skip-prompt"] {
+        server.admin(command).ok().await;
+        server.kill();
+        server.restart().await;
+        verify(&server, &accepted).await.ok();
+    }
+    store(&server).execute_batch(&add).unwrap();
+    hash_again(&server);
+    verify(&server, &accepted).await.fails(1, forged);
 }
 
 #[tokio::test]

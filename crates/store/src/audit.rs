@@ -1,6 +1,9 @@
 //! The audit trail's rows, each chained to the one before by a hash.
 
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::{
+    digest::{Context, SHA256},
+    hmac,
+};
 use prost::Message;
 
 use crate::Revision;
@@ -24,6 +27,9 @@ pub struct AuditRow {
     pub detail: Vec<u8>,
     #[prost(bytes, tag = "8")]
     pub hash: Vec<u8>,
+    /// Its writer's MAC over the hash, or empty. It matters only until a checkpoint covers the record.
+    #[prost(bytes, tag = "9")]
+    pub seal: Vec<u8>,
 }
 
 /// The end of the trail. An empty trail's has no hash.
@@ -50,7 +56,7 @@ impl AuditRow {
     }
 }
 
-pub(crate) fn chain(head: &AuditHead, revisions: &[Revision]) -> Vec<AuditRow> {
+pub(crate) fn chain(head: &AuditHead, revisions: &[Revision], seal: Option<&hmac::Key>) -> Vec<AuditRow> {
     let mut rows = Vec::<AuditRow>::new();
     for (by, record) in revisions.iter().flat_map(|by| by.audit.iter().map(move |record| (by, record))) {
         let mut row = AuditRow {
@@ -61,9 +67,10 @@ pub(crate) fn chain(head: &AuditHead, revisions: &[Revision]) -> Vec<AuditRow> {
             action: record.action.into(),
             subject: record.subject.clone(),
             detail: record.detail.clone(),
-            hash: Vec::new(),
+            ..AuditRow::default()
         };
         row.hash = row.hash_after(rows.last().map_or(&head.hash, |last| &last.hash));
+        row.seal = seal.map(|key| hmac::sign(key, &row.hash).as_ref().to_vec()).unwrap_or_default();
         rows.push(row);
     }
     rows

@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use aws_lc_rs::hmac;
 use tokio::sync::watch;
 
 use crate::{
@@ -172,6 +173,16 @@ impl Locked<'_> {
 
     /// Writes the log's next revisions with their audit records, and the ledger's rows: all of it, or nothing.
     pub fn commit(self, revisions: &[Revision], issued: &[LedgerRow]) -> Result<Position> {
+        Ok(self.commit_sealed(revisions, issued, None)?.0)
+    }
+
+    /// The same with a seal on each audit record. Also returns the last of those, if there is one.
+    pub fn commit_sealed(
+        self,
+        revisions: &[Revision],
+        issued: &[LedgerRow],
+        seal: Option<&hmac::Key>,
+    ) -> Result<(Position, Option<AuditHead>)> {
         let mut last = self.position.revision;
         for Revision { number, skips, changes, .. } in revisions {
             let next = last + u64::from(!changes.is_empty());
@@ -185,12 +196,13 @@ impl Locked<'_> {
         let (newest_first, mut seen) = (revisions.iter().flat_map(|one| &one.changes).rev(), HashSet::new());
         let mut changes: Vec<_> = newest_first.filter(|change| seen.insert((change.kind, &change.key))).collect();
         changes.reverse();
-        let audit = &audit::chain(&self.audit, revisions);
+        let audit = &audit::chain(&self.audit, revisions, seal);
         self.backend.write(Batch { position, changes, audit, issued }, true)?;
         if !audit.is_empty() {
             self.appended.send_replace(());
         }
-        Ok(position.unwrap_or(self.position))
+        let head = audit.last().map(|last| AuditHead { sequence: last.sequence, hash: last.hash.clone() });
+        Ok((position.unwrap_or(self.position), head))
     }
 }
 

@@ -31,7 +31,7 @@ struct Line {
 }
 
 impl From<AuditRow> for Line {
-    fn from(AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash }: AuditRow) -> Self {
+    fn from(AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash, .. }: AuditRow) -> Self {
         let text = str::from_utf8(&detail).ok().filter(|text| !text.contains(char::is_control)).map(String::from);
         let detail_hex = text.is_none().then(|| hex::encode(&detail));
         let (time, hash) = (precise_moment(unix_millis), hex::encode(hash));
@@ -51,7 +51,7 @@ impl TryFrom<Line> for AuditRow {
             _ => anyhow::bail!("a record has either detail or detail_hex"),
         };
         let (unix_millis, hash) = (since_1970.as_millis().try_into()?, hex::decode(hash)?);
-        Ok(Self { sequence, revision, unix_millis, actor, action, subject, detail, hash })
+        Ok(Self { sequence, revision, unix_millis, actor, action, subject, detail, hash, seal: Vec::new() })
     }
 }
 
@@ -92,7 +92,17 @@ impl Remote {
                 sequence, revision, unix_millis, actor, action, subject, detail, hash, ..
             }) = self.page.next()
             {
-                let row = AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash };
+                let row = AuditRow {
+                    sequence,
+                    revision,
+                    unix_millis,
+                    actor,
+                    action,
+                    subject,
+                    detail,
+                    hash,
+                    seal: Vec::new(),
+                };
                 return Ok((sequence <= self.last).then_some(row));
             }
             let Some(page) = self.pages.message().await? else { return Ok(None) };

@@ -4,6 +4,7 @@ pub mod checkpoint;
 mod detail;
 mod holders;
 mod refusals;
+mod seals;
 mod search;
 mod witness;
 
@@ -15,6 +16,7 @@ use std::{
 use anyhow::Context as _;
 use bonafide_store::{LedgerReader, StoreError};
 pub use refusals::{Refusal, RefusedItems};
+pub use seals::Seals;
 pub use search::Filter;
 use tokio::sync::Semaphore;
 use tonic::Status;

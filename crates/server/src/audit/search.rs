@@ -60,7 +60,7 @@ impl Page {
         (self.searched, self.reached) = (self.searched + 1, Some(row.sequence));
         if self.filter.selects(&row) {
             let detail_text = if self.is_raw { String::new() } else { detail::text(&row.action, &row.detail) };
-            let AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash } = row;
+            let AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash, .. } = row;
             let record =
                 v1::AuditRecord { sequence, revision, unix_millis, actor, action, subject, detail, hash, detail_text };
             self.bytes += prost::Message::encoded_len(&record);

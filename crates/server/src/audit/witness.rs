@@ -15,7 +15,10 @@ use bonafide_tls::clock;
 use serde_json::json;
 use tonic::Status;
 
-use super::checkpoint::{Break, Chain, Checkpoint, Claims, FORMAT, Opened, Point, TYPE};
+use super::{
+    checkpoint::{Break, Chain, Checkpoint, Claims, FORMAT, Opened, Point, TYPE},
+    seals::Expected,
+};
 use crate::{
     Context,
     issue::cannot_sign,
@@ -39,6 +42,29 @@ pub enum Reason {
     Prune(Point),
 }
 
+/// What this replica knows from outside the store.
+struct Known {
+    own: Option<Opened>,
+    /// The audit keys whose checkpoints it believes.
+    keys: Vec<Fingerprint>,
+    /// Those of the domain's present audit keys that give seals, with their versions.
+    sealing: Vec<(Fingerprint, u32)>,
+    expected: Expected,
+}
+
+impl Known {
+    /// The last record that needs no seal. Once the key of the last checkpoint is destroyed, those that came after it
+    /// may have seals that this replica has no key for.
+    fn sealed_after(&self, stored: Option<&Opened>) -> u64 {
+        let seals = |one: &Opened| self.sealing.iter().any(|(key, _)| *key == one.key);
+        match self.own.iter().chain(stored).map(|one| (one.claims.last.sequence, seals(one))).max() {
+            Some((sequence, true)) => sequence,
+            None if self.sealing.iter().any(|(_, version)| *version == 1) => 0,
+            _ => u64::MAX,
+        }
+    }
+}
+
 struct Survey {
     pruned: Point,
     last: Point,
@@ -49,8 +75,8 @@ struct Survey {
 }
 
 /// The newest checkpoint in the store that one of `keys` has signed, and whether it leaves no record out.
-fn stored_checkpoint(reader: &LedgerReader, keys: &[Fingerprint]) -> Result<(Option<Claims>, bool), StoreError> {
-    let (mut stored, mut newest_other) = (None::<Claims>, None);
+fn stored_checkpoint(reader: &LedgerReader, keys: &[Fingerprint]) -> Result<(Option<Opened>, bool), StoreError> {
+    let (mut stored, mut newest_other) = (None::<Opened>, None);
     reader.audit_before(u64::MAX, |row| {
         if row.action != CHECKPOINT {
             newest_other.get_or_insert(row.sequence);
@@ -58,11 +84,12 @@ fn stored_checkpoint(reader: &LedgerReader, keys: &[Fingerprint]) -> Result<(Opt
             let is_ours =
                 |one: &Checkpoint| jws::decode(&one.key).is_some_and(|key| keys.contains(&Fingerprint::of(&key)));
             let found = Checkpoint::parse(&String::from_utf8_lossy(&row.detail)).ok().filter(is_ours);
-            stored = found.and_then(|one| one.open().ok()).map(|one| one.claims);
+            stored = found.and_then(|one| one.open().ok());
         }
         if stored.is_some() && newest_other.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
-    let is_covered = stored.as_ref().is_some_and(|one| newest_other.is_none_or(|other| other <= one.last.sequence));
+    let is_covered =
+        stored.as_ref().is_some_and(|one| newest_other.is_none_or(|other| other <= one.claims.last.sequence));
     Ok((stored, is_covered))
 }
 
@@ -72,12 +99,13 @@ fn walk(
     start: &Point,
     mut holds_start: bool,
     mark: Option<Point>,
+    check: impl Fn(&AuditRow) -> anyhow::Result<()>,
 ) -> Result<anyhow::Result<Point>, StoreError> {
     let mut chain = Chain::new(start.clone(), mark);
     reader.audit(start.sequence.saturating_sub(1), |row| {
         if row.sequence == start.sequence {
             holds_start = row.hash == start.hash;
-        } else if let Ok(Err(fault)) = chain.as_mut().map(|chain| chain.take(&row)) {
+        } else if let Ok(Err(fault)) = chain.as_mut().map(|chain| chain.take(&row).and_then(|()| check(&row))) {
             chain = Err(fault);
         }
         if chain.is_ok() && holds_start { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -86,14 +114,17 @@ fn walk(
     Ok(if holds_start { chain.and_then(Chain::finish) } else { Err(lost()) })
 }
 
-fn survey(reader: &LedgerReader, own: Option<&Claims>, keys: &[Fingerprint]) -> Result<Survey, StoreError> {
-    let (stored, is_covered) = stored_checkpoint(reader, keys)?;
+fn survey(reader: &LedgerReader, known: &Known) -> Result<Survey, StoreError> {
+    let (stored, is_covered) = stored_checkpoint(reader, &known.keys)?;
+    let sealed_after = known.sealed_after(stored.as_ref());
+    let (own, stored) = (known.own.as_ref().map(|one| &one.claims), stored.map(|one| one.claims));
     let both = || own.into_iter().chain(&stored);
     let pruned = both().map(|one| one.pruned.clone()).max().unwrap_or_default();
     let last_break = both().filter_map(|one| one.last_break.clone()).max();
     let start = both().next().map(|one| one.last.clone()).unwrap_or_default().max(pruned.clone());
     let mark = stored.as_ref().map(|one| one.last.clone());
-    Ok(match walk(reader, &start, start == pruned, mark)? {
+    let check = |row: &AuditRow| known.expected.check(row, row.sequence > sealed_after);
+    Ok(match walk(reader, &start, start == pruned, mark, check)?.and_then(|end| known.expected.check_end(end)) {
         Ok(last) => Survey { pruned, last, last_break, fault: None, is_covered },
         Err(fault) => {
             let head = reader.audit_head()?;
@@ -137,15 +168,28 @@ impl Context {
     }
 
     /// Only a key that opens is ours: anybody who can write to the store can list another.
-    async fn audit_keys(&self) -> Vec<Fingerprint> {
+    async fn audit_keys(&self) -> Vec<(Fingerprint, u32)> {
         let listed: Vec<_> =
             self.log.state().keys.values().filter(|key| key.purpose == Purpose::Audit).cloned().collect();
         let mut keys = Vec::new();
         for key in listed {
             let opened = self.await_key(&key).await.and_then(|()| self.authority.continuity(&key));
-            keys.extend(opened.ok().map(|opened| opened.public_key().fingerprint()));
+            keys.extend(opened.ok().map(|opened| (opened.public_key().fingerprint(), key.version)));
         }
         keys
+    }
+
+    /// Also says how many of this replica's commits it has looked for.
+    async fn survey_trail(&self, own: Option<Opened>) -> Result<(Survey, usize), Status> {
+        self.log.catch_up().await?;
+        // Without that key, other replicas' seals would look forged.
+        let signing = self.log.state().signing_key(Purpose::Audit)?.clone();
+        self.await_key(&signing).await?;
+        let (mut sealing, seals) = (self.audit_keys().await, self.log.seals());
+        let keys = sealing.iter().map(|(key, _)| *key).chain(own.as_ref().map(|one| one.key)).collect();
+        sealing.retain(|(key, _)| seals.has_key_of(*key));
+        let known = Known { own, keys, sealing, expected: seals.expectations() };
+        self.read_beside_writer(move |reader| Ok((survey(reader, &known)?, known.expected.commits()))).await
     }
 
     async fn save_anchor(&self, anchor: &Opened) {
@@ -159,15 +203,12 @@ impl Context {
     /// Signs the trail as it is now. Also says whether the store has a checkpoint for all of it.
     pub(super) async fn checkpoint(&self, reason: Reason) -> Result<(Opened, bool), Status> {
         let mut anchor = self.trail.anchor.lock().await;
-        self.log.catch_up().await?;
-        let (own, mut keys) = (anchor.as_ref().map(|one| one.claims.clone()), self.audit_keys().await);
-        keys.extend(anchor.as_ref().map(|one| one.key));
-        let look = move |reader: &LedgerReader| match survey(reader, own.as_ref(), &keys)? {
-            // Another replica may have pruned between the survey's two reads.
-            Survey { fault: Some(_), .. } => survey(reader, own.as_ref(), &keys),
-            sound => Ok(sound),
-        };
-        let Survey { mut pruned, last, last_break, fault, is_covered } = self.read_beside_writer(look).await?;
+        let mut found = self.survey_trail(anchor.clone()).await?;
+        // Another replica may have pruned, or rotated the key, between the survey's reads.
+        if found.0.fault.is_some() {
+            found = self.survey_trail(anchor.clone()).await?;
+        }
+        let (Survey { mut pruned, last, last_break, fault, is_covered }, commits) = found;
 
         let now = clock::now();
         let noticed = last_break.as_ref().map_or(0, |earlier| earlier.noticed + 1).max(now.unix_millis);
@@ -194,6 +235,7 @@ impl Context {
         if prunes.is_none() && !anchor.as_ref().is_some_and(is_same) {
             self.save_anchor(anchor.insert(signed.clone())).await;
         }
+        self.log.seals().forget(commits);
 
         let is_due = !is_covered && reason != Reason::Asked && self.holds(Lease::Prune);
         if !is_due && new_break.is_none() && prunes.is_none() {

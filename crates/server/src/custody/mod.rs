@@ -23,7 +23,7 @@ pub use record::SealedKey;
 use record::UpstreamChain;
 use sealer::{Sealer, Source};
 
-use crate::{log::Log, options::Settings, state::Purpose};
+use crate::{audit::Seals, log::Log, options::Settings, state::Purpose};
 
 pub struct Custody {
     domain: TrustDomain,
@@ -31,6 +31,7 @@ pub struct Custody {
     managers: Arc<Managers>,
     sealer: Sealer,
     upstream: Option<Upstream>,
+    audit_seals: Arc<Seals>,
 }
 
 impl Custody {
@@ -39,7 +40,14 @@ impl Custody {
         let managers = Arc::new(options.managers()?);
         let source = options.kek_wrapper.clone().map_or_else(|| Source::File(kek_file.into()), Source::Wrapper);
         let sealer = Sealer::new(source, domain.clone(), managers.clone());
-        Ok(Self { upstream: options.upstream(&managers)?, domain, options, managers, sealer })
+        Ok(Self {
+            upstream: options.upstream(&managers)?,
+            domain,
+            options,
+            managers,
+            sealer,
+            audit_seals: Arc::default(),
+        })
     }
 
     fn previous_source(&self) -> Option<Source> {
@@ -50,7 +58,8 @@ impl Custody {
     /// Changes the key-encryption key if that is asked for, and fails if a stored key can't be unsealed.
     pub async fn open(log: &Log, settings: &Settings, kek_file: &Path) -> anyhow::Result<Self> {
         marker::refuse_lost_store(log, settings).await?;
-        let custody = Self::new(settings, kek_file)?;
+        let mut custody = Self::new(settings, kek_file)?;
+        custody.audit_seals = log.seals().clone();
         if let Some(previous) = custody.previous_source() {
             custody.sealer.change_from(previous, log).await?;
         }
@@ -149,7 +158,12 @@ impl Custody {
 
     async fn signing_key(&self, key: &SealedKey) -> anyhow::Result<Arc<dyn SigningKey>> {
         if key.token_id.is_empty() {
-            return Ok(MemoryKey::from_der(&self.sealer.unseal(key).await?)?);
+            let pkcs8 = self.sealer.unseal(key).await?;
+            let opened: Arc<dyn SigningKey> = MemoryKey::from_der(&pkcs8)?;
+            if key.purpose == Purpose::Audit {
+                self.audit_seals.learn(key, opened.public_key().fingerprint(), &pkcs8)?;
+            }
+            return Ok(opened);
         }
         let (token, id, public) = (self.managers.token(), key.token_id.clone(), key.public_key()?);
         Ok(blocking(move || token?.open(id, public)).await.with_context(|| format!("can't use the {key}"))?)

@@ -29,6 +29,7 @@ pub use write::Write;
 use writer::{Writer, store_failed};
 
 use crate::{
+    audit::Seals,
     federation::EdgeRecord,
     followers::{Followers, News},
     state::{Change, State},
@@ -49,6 +50,7 @@ struct Shared {
     store_error: watch::Sender<Option<String>>,
     journal_error: RwLock<Option<String>>,
     transactions: Counter,
+    seals: Arc<Seals>,
 }
 
 impl Shared {
@@ -143,6 +145,7 @@ impl Log {
             store_error: watch::Sender::new(None),
             journal_error: RwLock::default(),
             transactions: Counter::default(),
+            seals: Arc::default(),
         });
         let for_writer = shared.clone();
         std::thread::Builder::new()
@@ -199,6 +202,10 @@ impl Log {
     /// Fires after each commit that has been applied, whichever replica made it.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.shared.changes.subscribe()
+    }
+
+    pub fn seals(&self) -> &Arc<Seals> {
+        &self.shared.seals
     }
 
     pub fn followers(&self) -> &Followers {

@@ -122,7 +122,12 @@ impl Writer<'_> {
         }
         let is_secret = |change: &Change| SECRET.contains(&change.kind);
         self.owes_scrub |= self.position.revision > 0 && pending.changes.iter().any(is_secret);
-        self.position = locked.commit(&revisions, &issued)?;
+        let seal = self.shared.seals.present_key(&self.shared.state.read());
+        let (position, audited) = locked.commit_sealed(&revisions, &issued, seal.as_ref())?;
+        self.position = position;
+        if let Some(head) = audited {
+            self.shared.seals.remember(head);
+        }
         self.connection = connection;
         self.journal.iter_mut().for_each(|journal| journal.append(last, &pending.changes));
         self.shared.apply(last, pending.changes);

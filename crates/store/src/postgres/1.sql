@@ -36,7 +36,8 @@ CREATE TABLE bonafide_audit (
     action   text   NOT NULL,
     subject  bytea  NOT NULL,
     detail   bytea  NOT NULL,
-    hash     bytea  NOT NULL
+    hash     bytea  NOT NULL,
+    seal     bytea  NOT NULL
 );
 -- They name the ledger's node numbers, and are few among the rest.
 CREATE INDEX bonafide_audit_joins ON bonafide_audit (sequence) WHERE action IN ('node.attest', 'node.import');

@@ -161,7 +161,7 @@ impl Session {
 
     async fn audit(&self, rows: &[AuditRow], own_name: &str) -> std::result::Result<(), Error> {
         if !rows.is_empty() {
-            let columns: [&(dyn ToSql + Sync); 9] = [
+            let columns: [&(dyn ToSql + Sync); 10] = [
                 &column(rows, |row| row.sequence.cast_signed()),
                 &column(rows, |row| row.revision.cast_signed()),
                 &column(rows, |row| row.unix_millis),
@@ -170,6 +170,7 @@ impl Session {
                 &column(rows, |row| row.subject.as_bytes()),
                 &column(rows, |row| &row.detail),
                 &column(rows, |row| &row.hash),
+                &column(rows, |row| &row.seal),
                 &own_name,
             ];
             self.client().execute(&self.statements.audit, &columns).await?;

@@ -71,6 +71,7 @@ fn audit_row(row: &Row) -> Result<AuditRow> {
         subject: text(5)?,
         detail: row.try_get(6)?,
         hash: row.try_get(7)?,
+        seal: row.try_get(8)?,
     })
 }
 

@@ -66,8 +66,9 @@ statements! {
     audit: "
         INSERT INTO bonafide_audit
         SELECT * FROM unnest(
-            $1::bigint[], $2::bigint[], $3::bigint[], $4::bytea[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[]
-        ) WHERE (SELECT count(*) FROM pg_notify('bonafide_audit', $9)) = 1",
+            $1::bigint[], $2::bigint[], $3::bigint[], $4::bytea[], $5::text[], $6::bytea[], $7::bytea[], $8::bytea[],
+            $9::bytea[]
+        ) WHERE (SELECT count(*) FROM pg_notify('bonafide_audit', $10)) = 1",
     prune_audit: "
         DELETE FROM bonafide_audit WHERE sequence = ANY (ARRAY(
             SELECT sequence FROM bonafide_audit WHERE sequence <= $1 ORDER BY sequence LIMIT $2

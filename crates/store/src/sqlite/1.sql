@@ -33,7 +33,8 @@ CREATE TABLE audit (
     action   TEXT    NOT NULL,
     subject  TEXT    NOT NULL,
     detail   BLOB    NOT NULL,
-    hash     BLOB    NOT NULL
+    hash     BLOB    NOT NULL,
+    seal     BLOB    NOT NULL
 ) STRICT;
 -- They name the ledger's node numbers, and are few among the rest.
 CREATE INDEX audit_joins ON audit (sequence) WHERE action IN ('node.attest', 'node.import');

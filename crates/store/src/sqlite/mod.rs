@@ -152,10 +152,10 @@ impl Backend for Sqlite {
             let changed = serde_json::to_string(&pairs).map_err(std::io::Error::from)?;
             self.execute("INSERT INTO log VALUES (?, ?, ?)", params![revision.cast_signed(), mark, changed])?;
         }
-        let mut insert = self.connection.prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
-        for AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash } in audit {
+        let mut insert = self.connection.prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+        for AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash, seal } in audit {
             let (sequence, revision) = (sequence.cast_signed(), revision.cast_signed());
-            insert.execute(params![sequence, revision, unix_millis, actor, action, subject, detail, hash])?;
+            insert.execute(params![sequence, revision, unix_millis, actor, action, subject, detail, hash, seal])?;
         }
         self.record(issued)?;
         if commits {

@@ -42,9 +42,9 @@ fn ledger_row(row: &Row<'_>) -> Result<LedgerRow> {
 }
 
 fn audit_row(row: &Row<'_>) -> Result<AuditRow> {
-    let (sequence, revision, unix_millis, actor, action, subject, detail, hash) = row.try_into()?;
+    let (sequence, revision, unix_millis, actor, action, subject, detail, hash, seal) = row.try_into()?;
     let (sequence, revision) = (i64::cast_unsigned(sequence), i64::cast_unsigned(revision));
-    Ok(AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash })
+    Ok(AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash, seal })
 }
 
 pub fn records(connection: &Connection, kinds: &RangeInclusive<u8>, each: EachRecord<'_>) -> Result<()> {
