@@ -55,13 +55,17 @@ def test_a_proxy_only_build_has_no_sql_cloud_or_kubernetes_crate() -> None:
     light = crates("--no-default-features")
     assert list(filter(HEAVY.search, light)) == []
     ours = {name.removeprefix("bonafide-") for name in light if name.startswith("bonafide-")}
-    assert ours == {"core", "policy", "proto", "proxy", "runtime", "tls", "workload"}
+    assert ours == {"core", "policy", "proto", "proxy", "runtime", "sink", "tls", "workload"}
     apis = cargo("tree", "--no-default-features", "--edges=normal", "--invert=bonafide-proto", "--depth=0", "-f{f}")
     assert apis.strip() == "bonafide,workload"
 
 
 def test_the_core_and_the_profiles_have_no_runtime() -> None:
     assert not {"tokio", "mio", "futures-core", "rustix"} & crates("--package", "bonafide-ca")
+
+
+def test_deciding_needs_no_http_or_tls() -> None:
+    assert not {"hyper", "rustls", "tonic"} & crates("--package", "bonafide-policy")
 
 
 @pytest.mark.slow("it compiles the proxy-only build")

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use bonafide_client::Node;
-use bonafide_policy::Sink;
 use bonafide_runtime::{checkup::Checkup, config::required};
+use bonafide_sink::Sink;
 
 use crate::{Options, attest::Attestor};
 

@@ -12,7 +12,8 @@ use bonafide_core::{
     migration::Migration,
     policy::{AudiencePolicy, PolicyTexts},
 };
-use bonafide_policy::{Allowed, Counts, Decision, DecisionLog, Denial, NextSink, Policies, Sink, Tracker};
+use bonafide_policy::{Allowed, Counts, Decision, DecisionLog, Denial, NextSink, Policies, Tracker};
+use bonafide_sink::Sink;
 use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 use tonic::Status;

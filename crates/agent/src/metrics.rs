@@ -117,8 +117,7 @@ pub fn watch(observer: &Observer, api: Arc<Api>) {
 
     observer.before_scrape(move || {
         if let Some(counts) = api.agent.decisions.counts() {
-            let denied = counts.denied.into_iter().map(|(reason, count)| ("deny", reason, count));
-            for (outcome, reason, count) in denied.chain([("allow", "permitted", counts.allowed)]) {
+            for (outcome, reason, count) in counts.by_outcome() {
                 let counter = decisions.get_or_create(&[("outcome", outcome), ("reason", reason)]);
                 counter.inner().store(count, Ordering::Relaxed);
             }

@@ -15,7 +15,7 @@ mod rules;
 pub use compile::{MAX_POLICY_BYTES, Policy, PolicyError, SCHEMA};
 pub use decision::{Allowed, Call, Decision, Denial, Resource, Risk};
 pub use evaluate::{Principal, Verdict};
-pub use log::{Counts, DecisionLog, NextSink, Sink};
+pub use log::{Counts, DecisionLog, Lost, NextSink};
 pub use migration::{Checking, Recognized, SecretHeader, Shown, Tracker};
 pub use routes::{PathPattern, Route, RouteError, Routes, overrides_method};
 pub use rules::{Explanation, Outcome, Policies, Rules, Shadow};

@@ -2,8 +2,8 @@
 
 use std::{io, net::SocketAddr};
 
-use bonafide_policy::Sink;
 use bonafide_runtime::checkup::{Checkup, PATIENCE};
+use bonafide_sink::Sink;
 use bonafide_workload::{Choice, Client};
 use tokio::{
     net::{TcpStream, UnixStream},

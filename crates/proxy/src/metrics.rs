@@ -37,8 +37,7 @@ impl Metrics {
             observer.metric("proxy_connections", "Open connections from callers", Default::default());
         observer.before_scrape(move || {
             let counts = gate.log().counts();
-            let denied = counts.denied.iter().map(|(reason, count)| ("deny", *reason, *count));
-            for (outcome, reason, count) in denied.chain([("allow", "permitted", counts.allowed)]) {
+            for (outcome, reason, count) in counts.by_outcome() {
                 decisions.get_or_create(&[("outcome", outcome), ("reason", reason)]).inner().store(count, Relaxed);
             }
             dropped.inner().store(counts.dropped, Relaxed);

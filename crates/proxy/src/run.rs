@@ -7,8 +7,9 @@ use std::{
 };
 
 use bonafide_core::Freshness;
-use bonafide_policy::{DecisionLog, NextSink, Sink};
+use bonafide_policy::{DecisionLog, NextSink};
 use bonafide_runtime::{Shutdown, config::ObserveOptions, listen, observe::Observer};
+use bonafide_sink::Sink;
 use bonafide_tls::clock;
 use bonafide_workload::{Canaries, Client, Error, LiveTrust, X509Source, receiver::Gate, retry};
 use tokio::{

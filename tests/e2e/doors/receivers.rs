@@ -7,7 +7,7 @@ use bonafide_testkit::*;
 use bonafide_tls::{Authorizer, IdentitySource, PrivateKey, ServerVerifier, client_config};
 use bonafide_workload::{
     Address, Choice, Client, X509Source,
-    receiver::{Acceptor, ClientCertificate, DecisionLog, Gate, Http, Route, Routes, refusal},
+    receiver::{Acceptor, ClientCertificate, DecisionLog, Gate, Http, Route, Routes, Sink, refusal},
 };
 use hyper::{Response, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -42,7 +42,8 @@ impl Receiver {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let receiver = Self::new("library", listener.local_addr().unwrap(), world).await;
         let client = Client::new(Address::Unix(world.agent.socket()));
-        let gate = Gate::connect(&client, DecisionLog::open(&receiver.log).unwrap()).await.unwrap();
+        let decisions = DecisionLog::new(Sink::open(&receiver.log).unwrap()).unwrap();
+        let gate = Gate::connect(&client, decisions).await.unwrap();
         let identity = X509Source::connect(&client, Choice::Only).await.unwrap();
         let acceptor = Acceptor::new(&gate, &identity, Authorizer::any(), ClientCertificate::Optional);
         let routes =

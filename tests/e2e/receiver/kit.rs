@@ -12,7 +12,7 @@ use bonafide_testkit::*;
 use bonafide_tls::clock;
 use bonafide_workload::{
     Address, Authorizer, Channel, Choice, Client, ClientConnection, Connector, LiveTrust, X509Source,
-    receiver::{self, Acceptor, ClientCertificate, DecisionLog, Gate, Http, Pass, Resource, Route, Routes},
+    receiver::{self, Acceptor, ClientCertificate, DecisionLog, Gate, Http, Pass, Resource, Route, Routes, Sink},
 };
 use http::{HeaderMap, Response, StatusCode};
 use http_body_util::BodyExt;
@@ -86,7 +86,8 @@ impl Site {
         let agent = server.agent("/node").await;
         let party = Party::new(&server, (&agent, "/node"), "/api", &format!("--serves {API} {entry_flags}")).await;
         let log = server.dir().join("decisions.log");
-        let gate = Gate::connect(&party.client, DecisionLog::open(&log).unwrap()).await.unwrap();
+        let decisions = DecisionLog::new(Sink::open(&log).unwrap()).unwrap();
+        let gate = Gate::connect(&party.client, decisions).await.unwrap();
         eventually("the policy arrives", async || gate.rules().policies.versions().any(|(_, at)| at.is_some())).await;
         Self { server, agent, party, gate, log }
     }

@@ -66,6 +66,7 @@ mod session;
 pub use acceptor::{Acceptor, ClientCertificate, Connection};
 pub use answer::{Guarded, cut_response, is_grpc, refusal};
 pub use bonafide_policy::{Call, Checking, DecisionLog, Denial, Resource, Route, RouteError, Routes, Rules, headers};
+pub use bonafide_sink::Sink;
 pub use gate::Gate;
 pub use layer::{Authorize, AuthorizeLayer, Server};
 pub use pass::Pass;

@@ -1,23 +1,24 @@
 //! Where a decision log goes: a file, standard output, or an OpenTelemetry collector.
 
+mod otlp;
+
 use std::{
     fs::File,
     io::{self, Write},
     os::{fd::AsFd, unix::fs::OpenOptionsExt},
     path::Path,
-    sync::Arc,
 };
 
-use parking_lot::Mutex;
+use otlp::Exporter;
 
-use super::otlp::Exporter;
-
-pub struct Sink(pub(super) Box<dyn Write + Send>);
+/// An open destination, for a [`bonafide_policy::DecisionLog`] to write to.
+pub struct Sink(Box<dyn Write + Send>);
 
 impl Sink {
     /// `-` is standard output, and an `http://` or `https://` URL is a collector that takes OTLP. Anything else is a
     /// file to append to, which only its owner can read.
-    pub fn open(destination: &Path) -> io::Result<Self> {
+    pub fn open(destination: impl AsRef<Path>) -> io::Result<Self> {
+        let destination = destination.as_ref();
         let named = |name: &dyn std::fmt::Display, error: io::Error| {
             io::Error::new(error.kind(), format!("can't open the decision log {name}: {error}"))
         };
@@ -43,25 +44,12 @@ impl Sink {
     }
 }
 
-/// Leaves the next sink for a log's writer to take, so that rotating a file never waits for a write.
-#[derive(Clone, Default)]
-pub struct NextSink(Arc<Mutex<Option<Sink>>>);
-
-impl NextSink {
-    pub fn set(&self, sink: Sink) {
-        *self.0.lock() = Some(sink);
+impl Write for Sink {
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        self.0.write(lines)
     }
 
-    pub(super) fn take(&self) -> Option<Sink> {
-        self.0.lock().take()
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
-}
-
-/// In a sink's error: the first lines were refused for good, and must not be offered again.
-#[derive(Debug, thiserror::Error)]
-#[error("{reason}")]
-pub(super) struct Lost {
-    pub bytes: usize,
-    pub records: u64,
-    pub reason: String,
 }

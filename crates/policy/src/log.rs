@@ -1,12 +1,8 @@
 //! The decision log: one JSON line for each call, written by a thread of its own so that no call waits for a disk.
 
-mod otlp;
-mod sink;
-
 use std::{
     collections::BTreeMap,
     io::{self, Write},
-    path::Path,
     sync::Arc,
     thread::JoinHandle,
     time::{Duration, UNIX_EPOCH},
@@ -14,8 +10,6 @@ use std::{
 
 use bonafide_core::Now;
 use parking_lot::{Condvar, Mutex};
-use sink::Lost;
-pub use sink::{NextSink, Sink};
 
 use crate::{Allowed, Decision, Denial, Risk};
 
@@ -34,6 +28,37 @@ pub struct Counts {
     pub denied: BTreeMap<&'static str, u64>,
     /// Records of denials and low-risk calls for which there was no room, and any that a collector refused for good.
     pub dropped: u64,
+}
+
+impl Counts {
+    /// Each outcome and reason, as metrics name them, with its count.
+    pub fn by_outcome(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+        let denied = self.denied.iter().map(|(reason, count)| ("deny", *reason, *count));
+        denied.chain([("allow", "permitted", self.allowed)])
+    }
+}
+
+/// Leaves the next sink for a log's writer to take, so that rotating a file never waits for a write.
+#[derive(Clone, Default)]
+pub struct NextSink(Arc<Mutex<Option<Box<dyn Write + Send>>>>);
+
+impl NextSink {
+    pub fn set(&self, sink: impl Write + Send + 'static) {
+        *self.0.lock() = Some(Box::new(sink));
+    }
+
+    fn take(&self) -> Option<Box<dyn Write + Send>> {
+        self.0.lock().take()
+    }
+}
+
+/// In a sink's error: the first lines were refused for good, and must not be offered again.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Lost {
+    pub bytes: usize,
+    pub records: u64,
+    pub reason: String,
 }
 
 #[derive(Default)]
@@ -62,15 +87,6 @@ pub struct DecisionLog {
 
 impl DecisionLog {
     pub fn new(sink: impl Write + Send + 'static) -> io::Result<Self> {
-        Self::to(Sink(Box::new(sink)))
-    }
-
-    /// To a file, to `-` for standard output, or to a collector's URL: see [`Sink::open`].
-    pub fn open(destination: impl AsRef<Path>) -> io::Result<Self> {
-        Self::to(Sink::open(destination.as_ref())?)
-    }
-
-    fn to(sink: Sink) -> io::Result<Self> {
         let next = NextSink::default();
         next.set(sink);
         Self::following(next)
@@ -158,7 +174,7 @@ fn write_forever(shared: &Shared, next: &NextSink) {
 
         sink = next.take().or(sink);
         let written = match &mut sink {
-            Some(Sink(sink)) => write_some(sink, &mut batch),
+            Some(sink) => write_some(sink, &mut batch),
             None => Err(io::ErrorKind::NotFound.into()),
         };
         match &written {

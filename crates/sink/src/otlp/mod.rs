@@ -10,14 +10,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use bonafide_policy::Lost;
 use collector::{Collector, invalid};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use message::{Attributes, ExportResponse, LogRecord, Status};
 use percent_encoding::percent_decode_str;
 use prost::Message;
 use serde_json::{Map, Value};
-
-use super::sink::Lost;
 
 /// Of lines in one request, which is then well within the 1 MiB that proxies commonly allow.
 const BATCH_BYTES: usize = 512 << 10;
