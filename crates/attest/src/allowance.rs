@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
-    net::{IpAddr, Ipv6Addr},
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
+use bonafide_runtime::strangers::host_of;
 use parking_lot::Mutex;
 use tonic::Status;
 
@@ -34,11 +35,7 @@ impl Allowance {
     }
 
     fn take_at(&self, from: IpAddr, now: Instant) -> Option<()> {
-        let address = match from.to_canonical() {
-            // One host usually has a whole /64.
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-            v4 => v4,
-        };
+        let address = host_of(from);
         let charged =
             |debt: Option<Instant>, cost| Some(debt.unwrap_or(now).max(now) + cost).filter(|end| *end <= now + BURST);
         let mut debts = self.0.lock();

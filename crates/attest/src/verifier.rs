@@ -56,9 +56,7 @@ pub(crate) fn yes() -> bool {
 
 /// 128 random bits, as the 32 letters and digits that every platform takes.
 pub(crate) fn challenge() -> Result<String, Status> {
-    let mut bytes = [0; 16];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Status::internal("the server has no randomness"))?;
-    Ok(hex::encode(bytes))
+    bonafide_runtime::random::<16>().map(hex::encode).map_err(|error| Status::internal(error.to_string()))
 }
 
 pub(crate) fn unusable(attestor: &str, why: impl std::fmt::Display) -> Status {

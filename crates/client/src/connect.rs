@@ -143,9 +143,7 @@ pub(crate) async fn stated_bundle_over(home: &Home, server: &str, channel: Chann
 }
 
 pub(crate) fn nonce() -> anyhow::Result<[u8; 32]> {
-    let mut nonce = [0; 32];
-    aws_lc_rs::rand::fill(&mut nonce).map_err(|_| anyhow::anyhow!("the system gives no random numbers"))?;
-    Ok(nonce)
+    bonafide_runtime::random()
 }
 
 #[cfg(test)]

@@ -6,11 +6,14 @@ pub mod config;
 pub mod files;
 pub mod grpc;
 pub mod held;
+pub mod http1;
 pub mod listen;
 pub mod logs;
 pub mod observe;
+mod random;
 mod shutdown;
 pub mod strangers;
 
 pub use authority::AnyAuthority;
+pub use random::random;
 pub use shutdown::Shutdown;

@@ -7,11 +7,9 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use http::{Response, StatusCode, header::CONTENT_TYPE};
-use http_body_util::Full;
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use http::StatusCode;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::prometheus_text,
@@ -19,7 +17,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use crate::{Shutdown, listen};
+use crate::{Shutdown, http1, listen};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_HEAD_BYTES: usize = 16 << 10;
@@ -107,11 +105,8 @@ impl Observer {
                     let answer = |request: http::Request<_>| {
                         std::future::ready(Ok::<_, Infallible>(observer.answer(request.uri().path())))
                     };
-                    let connection = http1::Builder::new()
-                        .timer(TokioTimer::new())
+                    let connection = http1::bounded(MAX_HEAD_BYTES, REQUEST_TIMEOUT)
                         .keep_alive(false)
-                        .max_header_size(MAX_HEAD_BYTES)
-                        .max_buf_size(MAX_HEAD_BYTES)
                         .serve_connection(TokioIo::new(stream), service_fn(answer));
                     // A scraper that fails or stalls has only itself to tell.
                     let _ = tokio::time::timeout(REQUEST_TIMEOUT, connection).await;
@@ -164,7 +159,7 @@ impl Observer {
         self.parts.lock().pages.push((path, Box::new(text)));
     }
 
-    fn answer(&self, path: &str) -> Response<Full<Bytes>> {
+    fn answer(&self, path: &str) -> http1::Response {
         let parts = self.parts.lock();
         let mut content_type = "text/plain; charset=utf-8";
         let (status, body) = match path {
@@ -191,9 +186,6 @@ impl Observer {
                 None => (StatusCode::NOT_FOUND, "try /live, /ready or /metrics\n".into()),
             },
         };
-        let mut response = Response::new(Full::from(body));
-        *response.status_mut() = status;
-        response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(content_type));
-        response
+        http1::response(status, content_type, body)
     }
 }

@@ -2,12 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    net::{IpAddr, Ipv6Addr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     sync::Arc,
 };
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{Semaphore, oneshot},
+};
+
+use crate::listen;
 
 /// How many costly answers one address may have under way.
 const TURNS_PER_ADDRESS: usize = 2;
@@ -62,15 +67,40 @@ impl Stranger {
     }
 }
 
+/// What an address counts as. One host usually has a whole /64.
+pub fn host_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        v4 => v4,
+    }
+}
+
+/// Runs `each` in a task of its own for every connection that there is room for, until it ends or is evicted.
+pub async fn serve<F: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    room: Room,
+    each: impl FnOnce(TcpStream, SocketAddr, Stranger) -> F + Clone + Send + 'static,
+) {
+    let strangers = Strangers::default();
+    loop {
+        let (stream, address) = listen::accept(|| listener.accept()).await;
+        let Some((stranger, eviction)) = strangers.admit(address.ip(), room) else { continue };
+        let each = each.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = each(stream, address, stranger) => {}
+                () = eviction.comes() => {}
+            }
+        });
+    }
+}
+
 impl Strangers {
     /// In a full room, the address that has most gives up its oldest connection. `None` if none has more than this one
     /// would have, or this one has its share.
     pub fn admit(&self, address: IpAddr, room: Room) -> Option<(Stranger, Eviction)> {
-        let address = match address.to_canonical() {
-            // One host usually has a whole /64.
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-            v4 => v4,
-        };
+        let address = host_of(address);
         let mut counts = self.0.lock();
         let count = counts.by_address.get(&address).map_or(0, |held| held.connections.len());
         if count >= room.per_address {

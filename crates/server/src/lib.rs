@@ -203,7 +203,5 @@ fn reachable(listener: SocketAddr) -> String {
 }
 
 fn random<const N: usize>() -> Result<[u8; N], tonic::Status> {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| tonic::Status::internal("the server has no randomness"))?;
-    Ok(bytes)
+    bonafide_runtime::random().map_err(|error| tonic::Status::internal(error.to_string()))
 }

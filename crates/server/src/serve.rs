@@ -1,6 +1,8 @@
 //! The two gRPC listeners, and the way of each call from its connection to its service.
 
 use std::{
+    io,
+    net::SocketAddr,
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -11,7 +13,7 @@ use bonafide_runtime::{
     AnyAuthority,
     grpc::{self, MAX_REQUEST_BYTES, Reply},
     listen::{self, UnixSocket},
-    strangers::{Room, Stranger, Strangers},
+    strangers::{self, Room, Stranger},
 };
 use bonafide_tls::{Authorizer, ClientVerifier, TrustSource, clock};
 use parking_lot::{Mutex, RwLock};
@@ -197,30 +199,17 @@ impl Router {
     }
 
     pub async fn serve_network(self: Arc<Self>, listener: TcpListener, running: Running) {
-        let (strangers, room) = (Strangers::default(), room_for_strangers(2));
-        loop {
-            let (stream, address) = listen::accept(|| listener.accept()).await;
-            let Some((stranger, eviction)) = strangers.admit(address.ip(), room) else { continue };
-            let (router, running) = (self.clone(), running.clone());
-            tokio::spawn(async move {
-                let served = tokio::select! {
-                    biased;
-                    served = router.serve_tls(stream, stranger, running) => served,
-                    () = eviction.comes() => Ok(()),
-                };
-                if let Err(error) = served {
-                    tracing::debug!(%address, error = error.to_string(), "a TLS handshake failed");
-                    router.context.metrics.failed_handshakes.inc();
-                    // A health check that only connects was refused nothing.
-                    if error
-                        .downcast_ref::<std::io::Error>()
-                        .is_some_and(|error| error.kind() == std::io::ErrorKind::InvalidData)
-                    {
-                        router.context.trail.refusals.count("handshake", "denied");
-                    }
+        let serve = move |stream: TcpStream, address: SocketAddr, stranger: Stranger| async move {
+            if let Err(error) = self.serve_tls(stream, stranger, running).await {
+                tracing::debug!(%address, error = error.to_string(), "a TLS handshake failed");
+                self.context.metrics.failed_handshakes.inc();
+                // A health check that only connects was refused nothing.
+                if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::InvalidData) {
+                    self.context.trail.refusals.count("handshake", "denied");
                 }
-            });
-        }
+            }
+        };
+        strangers::serve(listener, room_for_strangers(2), serve).await;
     }
 
     async fn serve_tls(&self, stream: TcpStream, stranger: Stranger, running: Running) -> anyhow::Result<()> {
@@ -235,7 +224,7 @@ impl Router {
             let accept = async {
                 // After a restart, most of the connections that are waiting have been given up.
                 if stream.ready(Interest::READABLE).await?.is_read_closed() {
-                    return Err(std::io::ErrorKind::UnexpectedEof.into());
+                    return Err(io::ErrorKind::UnexpectedEof.into());
                 }
                 // Unboxed, the connection's future would have room for it several times over.
                 TlsAcceptor::from(Arc::new(config)).accept(stream).await.map(Box::new)
@@ -243,7 +232,7 @@ impl Router {
             let accepted = self.turns.run(Class::Handshake, accept).await;
             accepted.unwrap_or_else(|| {
                 context.metrics.turned_away.inc();
-                Err(std::io::Error::other("the server is overloaded"))
+                Err(io::Error::other("the server is overloaded"))
             })
         };
         let stream = tokio::select! {

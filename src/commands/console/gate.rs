@@ -4,7 +4,6 @@
 
 use std::{cell::Cell, net::IpAddr};
 
-use anyhow::anyhow;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use http::{
     HeaderMap,
@@ -19,9 +18,7 @@ pub struct Gate {
 }
 
 fn secret() -> anyhow::Result<String> {
-    let mut bytes = [0; 32];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| anyhow!("the system gives no random numbers"))?;
-    Ok(hex::encode(bytes))
+    bonafide_runtime::random::<32>().map(hex::encode)
 }
 
 fn bears(headers: &HeaderMap, secret: &str) -> bool {

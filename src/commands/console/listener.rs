@@ -2,12 +2,14 @@
 
 use std::{convert::Infallible, rc::Rc, time::Duration};
 
-use bonafide_runtime::listen;
+use bonafide_runtime::{
+    http1::{self, Response},
+    listen,
+};
 use bytes::Bytes;
-use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
-use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use http::{HeaderValue, Method, StatusCode, header, request::Parts};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tonic::{Code, Status};
@@ -58,8 +60,6 @@ const FILES: &[(&str, &str)] = files![
     "views/rotations.js"
 ];
 
-type Answer = Response<Full<Bytes>>;
-
 pub async fn serve(listener: TcpListener, console: Rc<Console>) {
     let mut open = listen::Newest::new(MAX_CONNECTIONS);
     loop {
@@ -69,11 +69,7 @@ pub async fn serve(listener: TcpListener, console: Rc<Console>) {
                 let (head, console) = (request.into_parts().0, console.clone());
                 async move { Ok::<_, Infallible>(answer(&console, &head).await) }
             });
-            let connection = http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(HEAD_TIMEOUT)
-                .max_header_size(MAX_HEAD_BYTES)
-                .max_buf_size(MAX_HEAD_BYTES)
+            let connection = http1::bounded(MAX_HEAD_BYTES, HEAD_TIMEOUT)
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), service);
             // A browser that fails or stalls has only itself to tell.
@@ -83,7 +79,7 @@ pub async fn serve(listener: TcpListener, console: Rc<Console>) {
     }
 }
 
-async fn answer(console: &Console, head: &Parts) -> Answer {
+async fn answer(console: &Console, head: &Parts) -> Response {
     if !gate::names_loopback(&head.headers) {
         return refusal(
             StatusCode::MISDIRECTED_REQUEST,
@@ -134,7 +130,7 @@ fn http_status(code: Code) -> StatusCode {
     }
 }
 
-fn file(path: &str) -> Answer {
+fn file(path: &str) -> Response {
     let path = if path == "/" { "/index.html" } else { path };
     let Some((_, text)) = FILES.iter().find(|(name, _)| *name == path) else {
         return refusal(StatusCode::NOT_FOUND, "there is no such page");
@@ -148,18 +144,17 @@ fn file(path: &str) -> Answer {
     respond(StatusCode::OK, content_type, Bytes::from(*text))
 }
 
-fn refusal(status: StatusCode, why: &str) -> Answer {
+fn refusal(status: StatusCode, why: &str) -> Response {
     data(status, &json!({ "error": why }))
 }
 
-fn data(status: StatusCode, value: &Value) -> Answer {
+fn data(status: StatusCode, value: &Value) -> Response {
     respond(status, "application/json", value.to_string().into())
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: Bytes) -> Answer {
-    let mut response = Response::new(Full::new(body));
-    *response.status_mut() = status;
-    for (name, value) in HEADERS.into_iter().chain([("content-type", content_type)]) {
+fn respond(status: StatusCode, content_type: &'static str, body: Bytes) -> Response {
+    let mut response = http1::response(status, content_type, body);
+    for (name, value) in HEADERS {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response

@@ -8,7 +8,7 @@ use bonafide_core::{
     verify::SecretHash,
 };
 use bonafide_proto::{convert::migration::REMNANT_BYTES, v1::MigrationStatus};
-use bonafide_runtime::{config::Usage, files};
+use bonafide_runtime::{config::Usage, files, random};
 
 /// What OWASP asks of PBKDF2-HMAC-SHA-256 for passwords.
 pub const ROUNDS: NonZeroU32 = NonZeroU32::new(600_000).unwrap();
@@ -48,9 +48,7 @@ pub fn read(path: &Path, form: &Form, rounds: NonZeroU32) -> anyhow::Result<(Vec
         rounds >= ROUNDS || (secret.len() >= LONG_SECRET_BYTES && *form != Form::Basic),
         Usage(format!("a password, or a secret of under {LONG_SECRET_BYTES} bytes, needs at least {ROUNDS} rounds"))
     );
-    let mut salt = [0; 16];
-    aws_lc_rs::rand::fill(&mut salt).map_err(|_| anyhow!("the system gives no randomness"))?;
-    Ok((secret.to_vec(), SecretHash::of(secret, salt, rounds)))
+    Ok((secret.to_vec(), SecretHash::of(secret, random()?, rounds)))
 }
 
 /// What would remain of `secret` in each of `others`, by which the server knows one that it has had before.

@@ -114,9 +114,3 @@ impl Token {
         self.call(SLOW_TIMEOUT, work.clone()).or_else(|_| self.call(SLOW_TIMEOUT, work))
     }
 }
-
-fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).ok().context("there is no randomness")?;
-    Ok(bytes)
-}

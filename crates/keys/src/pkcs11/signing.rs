@@ -17,7 +17,7 @@ use cryptoki::{
 use parking_lot::Mutex;
 use yasna::models::ObjectIdentifier;
 
-use super::{Token, link::Device, random};
+use super::{Token, link::Device};
 
 const SIGN_TIMEOUT: Duration = Duration::from_secs(2);
 /// A key whose probe has not come back for this long counts as failing.
@@ -100,7 +100,7 @@ impl Token {
     /// Makes a key that can only sign. Returns its `CKA_ID`, and its public key.
     pub fn generate(&self, key_type: KeyType, label: String) -> anyhow::Result<(Vec<u8>, PublicKey)> {
         self.call_anew(move |session| {
-            let id = random::<16>()?.to_vec();
+            let id = bonafide_runtime::random::<16>()?.to_vec();
             let named = [Attribute::Token(true), Attribute::Id(id.clone()), Attribute::Label(label.clone().into())];
             let (mechanism, shape) = match curve(key_type) {
                 Some((_, oid, _)) => {

@@ -7,7 +7,7 @@ use cryptoki::{
 };
 use zeroize::Zeroizing;
 
-use super::{Token, random};
+use super::Token;
 
 const NONCE_BYTES: usize = 12;
 const TAG_BITS: std::ffi::c_ulong = 128;
@@ -37,7 +37,7 @@ impl Token {
                 }
             };
             // Some modules choose the nonce themselves, and write it here.
-            let mut nonce = random::<NONCE_BYTES>()?;
+            let mut nonce = bonafide_runtime::random::<NONCE_BYTES>()?;
             let mechanism = Mechanism::AesGcm(GcmParams::new(&mut nonce, domain.as_bytes(), TAG_BITS.into())?);
             let encrypted = session.encrypt(&mechanism, key, plain.as_bytes())?;
             Ok([&nonce[..], &encrypted].concat())

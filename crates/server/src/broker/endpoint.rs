@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
 
+use bonafide_runtime::http1::{self, Response};
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use serde::Serialize;
 use serde_json::json;
@@ -22,8 +23,6 @@ const FORM_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_IN_FLIGHT: usize = 1024;
 const FORM: &str = "application/x-www-form-urlencoded";
 
-type Response = http::Response<Full<Bytes>>;
-
 pub struct Endpoint {
     context: Arc<Context>,
     issuer: String,
@@ -33,9 +32,7 @@ pub struct Endpoint {
 }
 
 fn respond(status: StatusCode, json: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(json.into()));
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut response = http1::response(status, "application/json", json);
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
 }

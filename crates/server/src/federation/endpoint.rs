@@ -5,15 +5,14 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use bonafide_core::{Uptime, key::Fingerprint};
 use bonafide_proto::convert::parse;
 use bonafide_runtime::{
-    listen,
-    strangers::{Stranger, Strangers},
+    http1::{self, Response},
+    strangers::{self, Stranger},
 };
 use bonafide_tls::{IdentitySource, clock};
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
-use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::rt::TokioIo;
 use reqwest::Url;
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -43,8 +42,6 @@ const LARGE_STATEMENTS: usize = 8;
 const SHORTEST_BEAT: Duration = Duration::from_millis(100);
 /// How long a poll waits for that write. After it, the statement tells the store's true age.
 const BEAT_TIMEOUT: Duration = Duration::from_secs(1);
-
-type Response = http::Response<Full<Bytes>>;
 
 struct Endpoint {
     context: Arc<Context>,
@@ -92,30 +89,16 @@ pub fn serve(
         issuer_path: issuer.map(|issuer| issuer.path().trim_end_matches('/').into()).unwrap_or_default(),
     });
     tracing::info!(address = %listener.local_addr()?, "serving the federation endpoint");
-    Ok(async move {
-        let (strangers, room) = (Strangers::default(), room_for_strangers(4));
-        loop {
-            let (stream, address) = listen::accept(|| listener.accept()).await;
-            let Some((stranger, eviction)) = strangers.admit(address.ip(), room) else { continue };
-            let endpoint = endpoint.clone();
-            tokio::spawn(async move {
-                let served = tokio::select! {
-                    biased;
-                    served = endpoint.serve_connection(stream, &stranger) => served,
-                    () = eviction.comes() => Ok(()),
-                };
-                if let Err(error) = served {
-                    tracing::debug!(%address, error = error.to_string(), "a federation connection failed");
-                }
-            });
+    let serve = move |stream: TcpStream, address: SocketAddr, stranger: Stranger| async move {
+        if let Err(error) = endpoint.serve_connection(stream, &stranger).await {
+            tracing::debug!(%address, error = error.to_string(), "a federation connection failed");
         }
-    })
+    };
+    Ok(strangers::serve(listener, room_for_strangers(4), serve))
 }
 
 fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    let mut response = http1::response(status, content_type, body);
     // A cache between us and a partner would hide both news and our absence.
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
     response
@@ -126,12 +109,7 @@ impl Endpoint {
         let from = stream.peer_addr()?;
         let stream = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream)).await??;
         let service = service_fn(async |request| Ok::<_, Infallible>(self.answer(request, from, stranger).await));
-        let mut builder = http1::Builder::new();
-        builder
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .max_header_size(MAX_HEAD_BYTES)
-            .max_buf_size(MAX_HEAD_BYTES);
+        let builder = http1::bounded(MAX_HEAD_BYTES, IDLE_TIMEOUT);
         let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
         if let Ok(ended) = timeout(CONNECTION_LIFETIME, connection.as_mut()).await {
             return Ok(ended?);
