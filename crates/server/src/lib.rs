@@ -29,9 +29,11 @@ mod replicas;
 mod revoke;
 mod roles;
 mod rotation;
+mod router;
 mod serve;
 mod state;
 mod upkeep;
+mod wording;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -146,7 +148,7 @@ impl Server {
         context.refresh_crl()?;
 
         let admin_socket = listen::unix(&context.settings.data_dir.join(ADMIN_SOCKET), 0o600, None)?;
-        let ((running, connections), router) = (mpsc::channel(1), serve::Router::new(&context));
+        let ((running, connections), router) = (mpsc::channel(1), router::Router::new(&context));
         shutdown.spawn(router.clone().serve_admin_socket(admin_socket, running.clone()));
         shutdown.spawn(router.serve_network(listener, running));
         if let Some(listener) = federation_listener {

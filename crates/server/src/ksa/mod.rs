@@ -10,7 +10,6 @@ mod targets;
 
 use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
-use bonafide_ca::rotation::Moment;
 use bonafide_core::{SpiffeId, jws, key::Fingerprint};
 use bonafide_proto::{
     convert::Invalid,
@@ -28,7 +27,7 @@ use crate::{
     federation::https_url,
     log::{Actor, Write},
     nodes,
-    rotation::locks,
+    rotation::{locks, moment},
     state::{JoinToken, Node, Record, State, Stored},
 };
 
@@ -92,10 +91,6 @@ pub fn signer_of(node: &Node) -> Result<(&str, &str), Status> {
 fn signer_node(state: &State, cluster: &str, signer: &str) -> Result<SpiffeId, Status> {
     SpiffeId::from_parts(state.domain.as_str(), &format!("{SIGNER_PATH}{cluster}/{signer}"))
         .map_err(|error| Invalid::new("cluster", error).into())
-}
-
-fn moment(write: &Write<'_>) -> Moment {
-    Moment { revision: write.revision, unix: write.now.unix() }
 }
 
 fn set_algorithm(cluster: &mut Cluster, algorithm: &str) -> Result<(), Status> {

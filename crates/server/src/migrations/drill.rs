@@ -8,7 +8,6 @@ use bonafide_core::{
     time::millis,
     verify::{Secret, SecretHash},
 };
-use bonafide_proto::convert::Invalid;
 use bonafide_tls::clock;
 use tonic::Status;
 
@@ -18,9 +17,7 @@ use super::{
     receivers::Course,
     some_of, unretired,
 };
-use crate::{entries, revoke};
-
-const TOKEN_SECONDS: u32 = 300;
+use crate::revoke;
 
 fn is_running(record: &MigrationRecord, id: &SpiffeId) -> Result<(), Status> {
     let is_ours = record.migration.probe.as_ref().is_some_and(|probe| probe.secret.principal == *id);
@@ -41,11 +38,7 @@ impl Operation<'_> {
             return Err(Status::failed_precondition(format!("no receiver serves {}", record.audience)));
         }
 
-        let path = format!("/spire/drill/{}", entries::new_id(clock::now().unix_millis));
-        let id = SpiffeId::from_parts(context.settings.domain.as_str(), &path);
-        let id = id.map_err(|error| Invalid::new("drill ID", error))?;
-        let permit = context.permit_for_id(id.clone(), Vec::new(), TOKEN_SECONDS)?;
-        let token = context.issue_jwt(permit, &[DRILL_AUDIENCE.into()]).await?.token;
+        let (id, token) = context.drill_token().await?;
         let (hash, principal) = (SecretHash::of(id.as_str().as_bytes(), crate::random()?, NonZeroU32::MIN), id.clone());
         let armed = self.change(None, move |record, write, _| {
             let (audience, attributes) = (DRILL_AUDIENCE.into(), Attributes::new());

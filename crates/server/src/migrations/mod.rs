@@ -157,7 +157,5 @@ impl Operation<'_> {
 
 /// The first few of many names.
 fn some_of(names: &[String]) -> String {
-    const SHOWN: usize = 5;
-    let rest = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
-    names[..names.len().min(SHOWN)].join(", ") + &rest
+    crate::wording::some_of(names, 5)
 }

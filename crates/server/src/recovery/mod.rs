@@ -49,11 +49,7 @@ impl Journal {
             is_lacking.then(|| format!("the revocation of {}", own.subject))
         };
         let lacking: Vec<_> = self.mirror.records.iter().filter_map(lacks).collect();
-        match lacking.len() {
-            0 => "no revocation or ban".into(),
-            1..=MAX_LISTED => lacking.join(", "),
-            all => format!("{}, and {} more", lacking[..MAX_LISTED].join(", "), all - MAX_LISTED),
-        }
+        if lacking.is_empty() { "no revocation or ban".into() } else { crate::wording::some_of(&lacking, MAX_LISTED) }
     }
 }
 

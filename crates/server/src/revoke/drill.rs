@@ -18,6 +18,8 @@ use crate::{
     state::{Node, Standing, State},
 };
 
+const TOKEN_SECONDS: u32 = 300;
+
 /// Whether the node serves workloads, and so must learn of a revocation.
 pub fn is_serving(state: &State, node: &Node) -> bool {
     node.standing == Standing::Active && !state.revocations.blocks(&Target::Node(node.number))
@@ -56,12 +58,17 @@ impl Context {
         serving(state).map(describe).collect()
     }
 
-    pub async fn drill(&self, actor: Actor, timeout: Duration) -> Result<v1::DrillResult, Status> {
+    /// A new ID that no workload has, and a token of it, for a drill to revoke.
+    pub async fn drill_token(&self) -> Result<(SpiffeId, String), Status> {
         let path = format!("/spire/drill/{}", entries::new_id(clock::now().unix_millis));
         let id = SpiffeId::from_parts(self.settings.domain.as_str(), &path)
             .map_err(|error| Invalid::new("drill ID", error))?;
-        let permit = self.permit_for_id(id.clone(), Vec::new(), 300)?;
-        let token = self.issue_jwt(permit, &[DRILL_AUDIENCE.into()]).await?.token;
+        let permit = self.permit_for_id(id.clone(), Vec::new(), TOKEN_SECONDS)?;
+        Ok((id, self.issue_jwt(permit, &[DRILL_AUDIENCE.into()]).await?.token))
+    }
+
+    pub async fn drill(&self, actor: Actor, timeout: Duration) -> Result<v1::DrillResult, Status> {
+        let (id, token) = self.drill_token().await?;
         let verify = || verify_jwt(&token, DRILL_AUDIENCE, self.log.state().trust(), clock::now());
         verify().map_err(|refusal| Status::internal(format!("the drill's token was refused too early: {refusal}")))?;
 

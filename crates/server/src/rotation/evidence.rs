@@ -11,6 +11,7 @@ use crate::{
     Context,
     replicas::{Presence, Unconfirmed},
     state::{Node, Purpose, Standing},
+    wording,
 };
 
 const NAMES_SHOWN: usize = 3;
@@ -19,13 +20,8 @@ const RECONNECT_SECONDS: i64 = 10;
 
 /// Such as "the nodes a, b, c and 7 more".
 fn some_of(noun: &str, names: &[impl Display]) -> Option<String> {
-    let shown: Vec<_> = names.iter().take(NAMES_SHOWN).map(ToString::to_string).collect();
-    Some(match names.len() {
-        0 => return None,
-        1 => format!("the {noun} {}", names[0]),
-        2..=NAMES_SHOWN => format!("the {noun}s {}", shown.join(", ")),
-        all => format!("the {noun}s {} and {} more", shown.join(", "), all - NAMES_SHOWN),
-    })
+    let plural = if names.len() == 1 { "" } else { "s" };
+    (!names.is_empty()).then(|| format!("the {noun}{plural} {}", wording::some_of(names, NAMES_SHOWN)))
 }
 
 impl Context {
