@@ -24,6 +24,7 @@ pub mod recovery;
 pub mod revoke;
 pub mod role;
 pub mod rotate;
+mod rotation_poll;
 mod selector_notes;
 pub mod status;
 

@@ -9,10 +9,9 @@ use bonafide_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{admin::ServerArgs, confirm::confirm};
+use super::{admin::ServerArgs, confirm::confirm, rotation_poll::RotationPoll};
 use crate::output::{Output, moment, printable, table};
 
-const FIRST_POLL: Duration = Duration::from_millis(20);
 const SLOWEST_POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -122,7 +121,7 @@ async fn watch(
     is_running: impl Fn(&KeyStatus) -> bool,
 ) -> anyhow::Result<v1::Rotations> {
     let mut all = rotator.get_rotations(v1::GetRotationsRequest {}).await?.into_inner();
-    let (mut shown, mut pause, mut is_away) = (Vec::new(), FIRST_POLL, false);
+    let (mut shown, mut poll) = (Vec::new(), RotationPoll::new(SLOWEST_POLL));
     loop {
         let lines: Vec<_> = all.keys.iter().filter(|key| is_running(key)).map(progress).collect();
         if lines.is_empty() {
@@ -130,21 +129,19 @@ async fn watch(
         }
         for line in lines.iter().filter(|line| !shown.contains(*line)) {
             eprintln!("{}", printable(line));
-            pause = FIRST_POLL;
+            poll.hurry();
         }
         shown = lines;
-        tokio::time::sleep(pause).await;
-        pause = pause.mul_f64(1.2).min(SLOWEST_POLL);
+        poll.wait().await;
         match rotator.get_rotations(v1::GetRotationsRequest {}).await {
-            Ok(answer) => (all, is_away) = (answer.into_inner(), false),
+            Ok(answer) => (all, poll.is_away) = (answer.into_inner(), false),
             Err(status) => {
-                let was_away = std::mem::replace(&mut is_away, true);
-                match server.connect().await {
-                    // An admin SVID may have been replaced by this very rotation; a second refusal is for good.
-                    Ok(_) if was_away && status.code() == tonic::Code::PermissionDenied => return Err(status.into()),
-                    Ok(channel) => rotator = RotatorClient::new(channel),
-                    Err(_) if was_away => {}
-                    Err(_) => eprintln!("the server is away; the rotation goes on when it is back"),
+                // An admin SVID may have been replaced by this very rotation; a second refusal is for good.
+                let is_refused = poll.is_away && status.code() == tonic::Code::PermissionDenied;
+                match poll.reconnect(server).await {
+                    Some(_) if is_refused => return Err(status.into()),
+                    Some(channel) => rotator = RotatorClient::new(channel),
+                    None => {}
                 }
             }
         }

@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, fmt, path::PathBuf, str::FromStr};
 
 use anyhow::{Context, bail};
-use bonafide_client::EvidenceOptions;
+use bonafide_client::{EvidenceOptions, join_option};
 use bonafide_policy::Routes;
 use bonafide_proto::invite::Invite;
 use bonafide_runtime::{
-    config::{self, ObserveOptions, Usage},
+    config::{self, ObserveOptions},
     fill_from,
 };
 use serde::Deserialize;
@@ -74,8 +74,7 @@ pub struct Options {
 impl Options {
     /// Fills what the flags leave open from the `--config` file.
     pub fn with_file(mut self) -> anyhow::Result<Self> {
-        // An environment variable that is set to nothing counts as not set.
-        self.join = self.join.filter(|line| !line.trim().is_empty());
+        self.join = join_option::given(self.join);
         let Some(path) = &self.config else { return Ok(self) };
         let file: Self = config::load(path)?;
         fill_from!(self, file: join, servers, data_dir, socket, socket_mode, socket_group);
@@ -89,8 +88,7 @@ impl Options {
     }
 
     pub(crate) fn invite(&self) -> anyhow::Result<Option<Invite>> {
-        let invite = self.join.as_deref().map(Invite::from_str).transpose();
-        Ok(invite.map_err(|error| Usage(error.to_string()))?)
+        join_option::parse(self.join.as_deref())
     }
 
     /// The socket's mode and group.

@@ -8,6 +8,7 @@ mod evidence;
 mod failure;
 mod follow;
 mod home;
+pub mod join_option;
 mod lifetime;
 mod link;
 mod node;

@@ -1,8 +1,9 @@
 //! The signer's flags and configuration file.
 
-use std::{path::PathBuf, str::FromStr};
+use std::path::PathBuf;
 
 use anyhow::ensure;
+use bonafide_client::join_option;
 use bonafide_core::time::seconds;
 use bonafide_proto::{invite::Invite, ksa::check_name};
 use bonafide_runtime::{
@@ -67,8 +68,7 @@ pub struct Options {
 impl Options {
     /// Fills what the flags leave open from the `--config` file.
     pub fn with_file(mut self) -> anyhow::Result<Self> {
-        // An environment variable that is set to nothing counts as not set.
-        self.join = self.join.filter(|line| !line.trim().is_empty());
+        self.join = join_option::given(self.join);
         let Some(path) = &self.config else { return Ok(self) };
         let file: Self = config::load(path)?;
         fill_from!(self, file: cluster, join, data_dir, socket, kubeconfig, api_server_uid, name, kek_file);
@@ -106,8 +106,7 @@ impl TryFrom<Options> for Settings {
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let max_token_seconds = options.max_token_ttl.map_or(LONGEST_TOKEN_SECONDS, |ttl| seconds(ttl.0));
         ensure!(max_token_seconds >= SHORTEST_MAXIMUM_SECONDS, Usage("--max-token-ttl is at least 10m".into()));
-        let invite = options.join.as_deref().map(Invite::from_str).transpose();
-        let invite = invite.map_err(|error| Usage(error.to_string()))?;
+        let invite = join_option::parse(options.join.as_deref())?;
         let data_dir = required(options.data_dir, "data-dir")?;
         ensure!(
             invite.as_ref().is_some_and(|invite| invite.token.is_some())

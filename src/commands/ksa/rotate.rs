@@ -16,13 +16,13 @@ use crate::{
     commands::{
         admin::{ServerArgs, client},
         confirm::confirm,
+        rotation_poll::RotationPoll,
     },
     output::{Output, moment},
 };
 
 /// How many of each list the question shows.
 const SHOWN: usize = 20;
-const FIRST_POLL: Duration = Duration::from_millis(20);
 const SLOWEST_POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -112,26 +112,23 @@ fn progress(state: &KsaStatus) -> String {
 
 /// Reports each change until the rotation, or an emergency that pre-empts it, has ended. It outlasts a server's restart.
 async fn watch(server: &ServerArgs, mut ksa: KsaClient<Channel>, mut state: KsaStatus) -> anyhow::Result<KsaStatus> {
-    let (version, mut shown, mut pause, mut is_away) = (state.version, String::new(), FIRST_POLL, false);
+    let (version, mut shown, mut poll) = (state.version, String::new(), RotationPoll::new(SLOWEST_POLL));
     // A replica that lags may not have heard of it yet.
     while state.version < version || !state.step.is_empty() {
         if shown != progress(&state) {
-            (shown, pause) = (progress(&state), FIRST_POLL);
+            shown = progress(&state);
+            poll.hurry();
             eprintln!("{shown}");
         }
-        tokio::time::sleep(pause).await;
-        pause = pause.mul_f64(1.2).min(SLOWEST_POLL);
+        poll.wait().await;
         match ksa.get_cluster(KsaClusterName { cluster: state.cluster.clone() }).await {
-            Ok(answer) => (state, is_away) = (answer.into_inner(), false),
-            Err(status) if is_away && [Code::NotFound, Code::PermissionDenied].contains(&status.code()) => {
+            Ok(answer) => (state, poll.is_away) = (answer.into_inner(), false),
+            Err(status) if poll.is_away && [Code::NotFound, Code::PermissionDenied].contains(&status.code()) => {
                 return Err(status.into());
             }
             Err(_) => {
-                let was_away = std::mem::replace(&mut is_away, true);
-                match server.connect().await {
-                    Ok(channel) => ksa = client!(KsaClient, channel),
-                    Err(_) if was_away => {}
-                    Err(_) => eprintln!("the server is away; the rotation goes on when it is back"),
+                if let Some(channel) = poll.reconnect(server).await {
+                    ksa = client!(KsaClient, channel);
                 }
             }
         }
