@@ -193,7 +193,7 @@ fn read_token(file: Option<&Path>) -> anyhow::Result<String> {
 }
 
 async fn validate_x509(client: &Client, path: &Path, output: Output) -> anyhow::Result<()> {
-    let chain = pem::certificates(&files::read(path)?).with_context(|| format!("can't use {}", path.display()))?;
+    let chain = files::read_certificates(path)?;
     let trust = LiveTrust::connect(client).await.map_err(advise)?;
     // A file belongs to neither end of a connection. Like a token, it is judged as for a high-risk call.
     let peer = trust

@@ -28,7 +28,7 @@ enum Signer {
 }
 
 fn certificates_in(path: &Path) -> anyhow::Result<Vec<Vec<u8>>> {
-    let found = pem::certificates(&files::read(path)?).with_context(|| format!("can't use {}", path.display()))?;
+    let found = files::read_certificates(path)?;
     Ok(found.iter().map(|der| der.to_vec()).collect())
 }
 

@@ -9,6 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
+use bonafide_core::pem;
+use rustls_pki_types::CertificateDer;
 
 /// The largest configuration, certificate, key or bundle file.
 pub const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -44,6 +46,11 @@ fn read_up_to(source: io::Result<impl Read>, name: &dyn Display, max_mib: u64) -
 
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
     read_long_text(path, MAX_FILE_BYTES >> 20)
+}
+
+/// At least one certificate, from a PEM file.
+pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    pem::certificates(&read(path)?).with_context(|| format!("can't use {}", path.display()))
 }
 
 /// A file that holds one token, without the white space around it.

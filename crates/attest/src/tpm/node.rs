@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bonafide_core::pem;
 use bonafide_proto::x509pop::Base64;
 use bonafide_runtime::files;
 use tokio::task::spawn_blocking;
@@ -51,8 +50,7 @@ fn password(file: &Option<PathBuf>) -> anyhow::Result<Vec<u8>> {
 impl DevIdFiles {
     /// SPIRE's key files are bare, and those of tpm2-tools begin with their size.
     fn read(&self) -> anyhow::Result<(Vec<Base64>, TpmtPublic, Vec<u8>)> {
-        let chain = pem::certificates(&files::read(&self.certificate)?)
-            .with_context(|| format!("can't use {}", self.certificate.display()))?;
+        let chain = files::read_certificates(&self.certificate)?;
         let (public, private) = (files::read(&self.public)?, files::read(&self.private)?);
         let public = decode(&public).or_else(|| decode::<Tpm2bPublic>(&public).map(|sized| sized.inner));
         let public = public.with_context(|| format!("{} is not a TPM key's public area", self.public.display()))?;

@@ -29,8 +29,7 @@ enum ProofKey {
 impl X509Pop {
     /// The files are read each time, since something else renews them.
     fn read(&self) -> anyhow::Result<Evidence> {
-        let chain = pem::certificates(&files::read(&self.certificate)?)
-            .with_context(|| format!("can't use {}", self.certificate.display()))?;
+        let chain = files::read_certificates(&self.certificate)?;
         let unusable = || format!("can't use {}", self.key.display());
         let der = pem::private_key(&files::read(&self.key)?).with_context(unusable)?;
         let key = ProofKey::parse(der.secret_der()).with_context(unusable)?;

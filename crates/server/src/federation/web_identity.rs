@@ -15,8 +15,7 @@ use parking_lot::Mutex;
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 
 fn load(certificate: &Path, key: &Path) -> anyhow::Result<Identity> {
-    let chain = pem::certificates(&files::read(certificate)?)
-        .with_context(|| format!("can't use {}", certificate.display()))?;
+    let chain = files::read_certificates(certificate)?;
     let private = pem::private_key(&files::read(key)?).with_context(|| format!("can't use {}", key.display()))?;
     Identity::new(chain, private).with_context(|| format!("can't use {} with {}", certificate.display(), key.display()))
 }
