@@ -13,7 +13,6 @@ use crate::{
 };
 
 pub const MAX_TOKEN_BYTES: usize = 128 << 10;
-pub const STAMP_CLAIM: &str = "stamp";
 pub const ATTRIBUTES_CLAIM: &str = "attributes";
 /// Anyone can send a token without `kid`, and each key tried costs a signature check.
 const MAX_KEYS_TRIED: usize = 4;

@@ -9,7 +9,7 @@ mod x509;
 
 use std::sync::Arc;
 
-pub use jwt::{ATTRIBUTES_CLAIM, MAX_TOKEN_BYTES, STAMP_CLAIM, verify_jwt};
+pub use jwt::{ATTRIBUTES_CLAIM, MAX_TOKEN_BYTES, verify_jwt};
 pub use secret::{KnownSecret, Secret, SecretHash, SecretUse};
 pub use x509::{MAX_CHAIN_LENGTH, Side, verify_x509};
 
