@@ -121,7 +121,7 @@ impl<'a> Inputs<'a, '_> {
         let secrets = self.follow_secrets(&mut lists, &mut findings);
         self.follow_pods(&mut lists, &mut findings);
         findings.renewed_here.sort_unstable();
-        Findings { survey: KsaSurvey { sees_cluster: true, secrets, ..lists.into() }, ..findings }
+        Findings { survey: KsaSurvey { secrets, ..lists.into() }, ..findings }
     }
 
     fn pods(&self) -> impl Iterator<Item = &'a Pod> + use<'a> {
