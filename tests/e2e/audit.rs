@@ -230,6 +230,7 @@ async fn an_export_verifies_offline_across_rotations_and_no_change_to_it_does() 
         ([&lines[..2], &lines[3..]].concat().join("\n"), "record 2 is missing"),
         (format!("{whole}\n{}", lines[1]), "goes on after its signed end"),
         (whole.replacen("{\"sequence\":2,", "{\"note\":1,\"sequence\":2,", 1), "line 3 is no audit record"),
+        (lines[0].to_owned(), "a checkpoint and no records"),
         (lines[1..].join("\n"), "does not begin with a checkpoint"),
         (other.admin("audit export").ok().await, "nor its successor"),
     ] {
@@ -244,6 +245,8 @@ async fn an_export_verifies_offline_across_rotations_and_no_change_to_it_does() 
     let rest = server.admin(format!("audit export --after {end}")).ok().await;
     offline(&rest, &pinned).await.fails(1, &format!("leaves out the records up to {end}"));
     offline(&rest, &format!("--checkpoint {}", first.display())).await.ok();
+    let indented = write_file(&server, "indented", format!("{:#}", header(&whole)));
+    offline(&whole, &format!("--checkpoint {}", indented.display())).await.ok();
 }
 
 #[tokio::test]

@@ -146,6 +146,10 @@ impl Reader {
             };
             let mut reader = Self { input, line: String::new(), number: 0 };
             ensure!(reader.advance()?, "it is empty");
+            // A checkpoint that `jq` or an editor has spread over several lines.
+            if reader.line.trim_start_matches('\u{feff}').trim() == "{" {
+                reader.input.by_ref().take(MAX_LINE_BYTES).read_to_string(&mut reader.line)?;
+            }
             anyhow::Ok((Checkpoint::parse(&reader.line)?.open()?, reader))
         };
         open().with_context(|| format!("can't use {}", path.display()))

@@ -74,6 +74,11 @@ fn check_file(path: &std::path::Path, anchors: &Anchors, after: Option<u64>) -> 
         ensure!(chain.at().sequence < last, "the export goes on after its signed end, record {last}");
         chain.take(&row)?;
     }
+    ensure!(
+        chain.at().sequence > begins_after || begins_after == last,
+        "the file holds a checkpoint and no records. FILE is what `audit export` prints, and a checkpoint goes after \
+         --checkpoint"
+    );
     chain.finish()?;
     Ok((checkpoint, begins_after))
 }
