@@ -1,5 +1,6 @@
 """The audit trail on replicas of one PostgreSQL."""
 
+import hashlib
 import json
 
 import pytest
@@ -51,6 +52,29 @@ def test_replicas_follow_and_sign_one_trail_and_each_finds_it_cut(sandbox: Sandb
         assert "record 2 has been altered" in finding(first)
         postgres.sql("DELETE FROM bonafide_audit WHERE sequence > 1")
         assert all("a server found" in finding(server) for server in replicas.servers)
+
+
+def test_a_replica_believes_the_others_seals_and_no_record_without_one(sandbox: Sandbox) -> None:
+    postgres = Postgres(sandbox)
+    with Replicas(postgres, "--audit-checkpoint-every", "1h", count=2) as replicas:
+        first, second = replicas.servers
+        for path in ("one", "two"):
+            create(first, path)
+            second.admin("audit", "verify")
+            for _ in range(2):
+                first.admin("rotate", "audit", "--emergency", "--wait", "--skip-prompt")
+        second.admin("audit", "verify")
+        create(first, "three")
+        first.process.kill()
+        last = second.json("audit", "verify")
+
+        sequence = last["last"] + 1
+        numbers = b"".join(number.to_bytes(8, "big") for number in (sequence, 0, 0))
+        fields = b"".join(len(field).to_bytes(8, "big") + field for field in (b"uid:7", b"node.ban", b"", b""))
+        digest = hashlib.sha256(bytes.fromhex(last["hash"]) + numbers + fields).hexdigest()
+        forged = f"{sequence}, 0, 0, 'uid:7', 'node.ban', '', '', decode('{digest}', 'hex'), ''"
+        postgres.sql(f"INSERT INTO bonafide_audit VALUES ({forged})")
+        assert f"record {sequence} was not written by a server" in finding(second)
 
 
 def test_a_replica_that_was_away_or_is_new_believes_the_signed_pruning(sandbox: Sandbox) -> None:
