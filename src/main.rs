@@ -18,7 +18,7 @@ use workload::{exec, explain, proxy, svid};
 
 /// Federated SPIFFE workload identity
 #[derive(Parser)]
-#[command(name = "bonafide", version, defer = true)]
+#[command(name = "bonafide", version)]
 enum Command {
     #[cfg(feature = "full")]
     #[command(flatten)]
@@ -74,9 +74,7 @@ fn parse_arguments() -> Command {
             Command::command().error(error.kind(), "an invite goes after `agent --join`, or in BONAFIDE_JOIN").exit();
         }
         let arguments: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
-        let mut parser = Command::command();
-        parser.build();
-        if let Some(tip) = spire_habits::tip(&arguments, &parser).filter(|_| error.use_stderr()) {
+        if let Some(tip) = spire_habits::tip(&arguments, &Command::command()).filter(|_| error.use_stderr()) {
             let _ = error.print();
             eprintln!("\ntip: {tip}");
             std::process::exit(error.exit_code());

@@ -33,7 +33,6 @@ use std::process::ExitCode;
 use crate::workload::{endpoint, exec};
 
 #[derive(clap::Subcommand)]
-#[command(defer = true)]
 pub enum Command {
     /// Run a server and an agent in one process, and give your user an identity
     Dev(dev::Args),
