@@ -88,6 +88,9 @@ async fn oidc_discovery_leads_to_the_keys_that_sign_tokens() {
     verify_jwt(&token, API, &trust, clock::now()).unwrap();
     let claims: Value = serde_json::from_slice(&jws::Unverified::parse(&token).unwrap().payload).unwrap();
     assert_eq!(claims["iss"], ISSUER);
+    for name in discovery["claims_supported"].as_array().unwrap() {
+        assert!(claims.get(name.as_str().unwrap()).is_some(), "{name}");
+    }
 }
 
 #[tokio::test]

@@ -57,6 +57,7 @@ async fn an_adopted_key_keeps_its_id_and_signs_with_the_server_down() {
     let discovery = stand_in::get(address, "/ksa/c/.well-known/openid-configuration").await.json();
     assert_eq!(discovery["issuer"], format!("https://{address}/ksa/c"));
     assert_eq!(discovery["jwks_uri"], format!("https://{address}/ksa/c/openid/v1/jwks"));
+    assert!(discovery["authorization_endpoint"].is_string() && discovery["claims_supported"].is_array());
     assert_eq!(stand_in::get(address, "/ksa/other/openid/v1/jwks").await.status, 404);
 
     server.kill();

@@ -244,6 +244,7 @@ impl Endpoint {
             "response_types_supported": ["id_token"],
             "subject_types_supported": ["public"],
             "id_token_signing_alg_values_supported": algorithms,
+            "claims_supported": ["iss", "sub", "aud", "iat", "exp"],
         });
         Ok(document.to_string())
     }

@@ -64,6 +64,9 @@ impl Context {
             DISCOVERY => Ok(json!({
                 "issuer": self.issuer_of(&cluster),
                 "jwks_uri": format!("{}/{KEYS}", self.url_of(&cluster).unwrap_or_default()),
+                // An API server leaves these two out, and AWS's guide for a cluster's issuer has both.
+                "authorization_endpoint": "urn:kubernetes:programmatic_authorization",
+                "claims_supported": ["iss", "sub", "aud", "iat", "exp"],
                 "response_types_supported": ["id_token"],
                 "subject_types_supported": ["public"],
                 // Verifiers read this once, so it names what a later key may use too.
