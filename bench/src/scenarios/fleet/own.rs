@@ -111,7 +111,9 @@ impl<'a> Trial<'a> {
             sleep(IDLE_TIME).await;
             Ok(())
         };
-        self.record(&IDLE, self.stage.cores(rest).await?.1.total());
+        let cores = self.stage.cores(rest).await?.1;
+        self.record(&IDLE, cores.total());
+        self.record(&IDLE_DATABASE, cores.database);
         self.record(&IDLE_STORE, transactions().await? - before);
         Ok(())
     }

@@ -25,6 +25,8 @@ pub(super) mod rows {
         Row::new("fleet-slowest", "The slowest renewal; after 10 min an SVID would expire", Kind::Millis)
             .under(600_000.0);
     pub const IDLE: Row = Row::new("fleet-idle-cpu", "Nothing to renew: CPU", Kind::Cores).under(0.02);
+    pub const IDLE_DATABASE: Row =
+        Row::new("fleet-idle-database", "Nothing to renew: the database's share of that", Kind::Cores);
     /// A heartbeat is a write and a read, and two may fall within the measurement.
     pub const IDLE_STORE: Row =
         Row::new("fleet-idle-store", "Nothing to renew: store transactions in 30 s", Kind::Count).under(5.0);
@@ -52,7 +54,7 @@ pub(super) mod rows {
 
 use rows::*;
 
-pub const OWN: [Row; 14] = [
+pub const OWN: [Row; 15] = [
     AGENTS,
     ENTRIES,
     RATE,
@@ -61,6 +63,7 @@ pub const OWN: [Row; 14] = [
     MEMORY,
     SLOWEST,
     IDLE,
+    IDLE_DATABASE,
     IDLE_STORE,
     ARRIVAL,
     REVOCATION,
