@@ -47,6 +47,8 @@ pub(super) struct Keeper {
     /// `None` until it has been written anew, after a failure too.
     journal: Option<Journal>,
     aliases: HashSet<Arc<str>>,
+    /// Those that the file has. Only a change to one of these leaves an old value in it.
+    secrets: HashSet<(u8, Arc<str>)>,
     holds_old_secret: bool,
     marked: u64,
     /// Something that matters is in the store, and not in the journal.
@@ -60,6 +62,7 @@ impl Keeper {
             path,
             journal: None,
             aliases: HashSet::new(),
+            secrets: HashSet::new(),
             holds_old_secret: false,
             marked: 0,
             owes: true,
@@ -92,7 +95,7 @@ impl Keeper {
                 _ if LEFT_OUT.contains(kind) => continue,
                 _ => change.record.as_ref(),
             };
-            self.holds_old_secret |= SECRET.contains(kind);
+            self.holds_old_secret |= SECRET.contains(kind) && !self.secrets.insert((*kind, key.clone()));
             kept.push(bonafide_store::Change { kind: *kind, key: key.clone(), value: value.map(Record::encode) });
         }
         if kept.is_empty() {
@@ -118,6 +121,7 @@ impl Keeper {
             let aliases = mirror.records.keys().filter(|(kind, _)| *kind == Entry::KIND).map(|(_, id)| id.clone());
             // The file may have been replaced even if this fails.
             (self.journal, self.aliases) = (None, aliases.collect());
+            self.secrets = mirror.records.keys().filter(|(kind, _)| SECRET.contains(kind)).cloned().collect();
             files::replace(&self.path, 0o600, |file| Ok(Journal::begin(file.try_clone()?, &mirror)?))
         });
         match outcome.context("can't write the journal") {
@@ -130,5 +134,23 @@ impl Keeper {
                 self.error = Some((Instant::now(), error));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::migrations::StoredSecret;
+
+    #[test]
+    fn a_new_secret_is_only_appended_and_its_removal_has_the_journal_written_anew() {
+        let hash =
+            bonafide_core::verify::SecretHash { salt: [1; 16], rounds: std::num::NonZeroU32::MIN, digest: [2; 32] };
+        let secret = Arc::new(StoredSecret { migration: "m".into(), hash }).into_record();
+        let (mut keeper, kind) = (Keeper::new(PathBuf::new()), StoredSecret::KIND);
+        keeper.append(1, &[Change { kind, key: "m".into(), record: Some(secret) }]);
+        assert!(!keeper.holds_old_secret);
+        keeper.append(2, &[Change { kind, key: "m".into(), record: None }]);
+        assert!(keeper.holds_old_secret);
     }
 }
