@@ -12,7 +12,7 @@ use tonic::Status;
 use crate::{
     entries::{self, Creation},
     federation::{self, EdgeRecord, Source},
-    log::Write,
+    log::{Log, Write},
     policies::{self, ValidPolicy},
     state::{Partner, State, Stored, is_token_alias, likeness},
 };
@@ -95,7 +95,7 @@ pub struct Declared {
 }
 
 impl Declared {
-    pub async fn add(&mut self, v1::Declaration { item, line }: v1::Declaration) -> Result<(), Status> {
+    pub async fn add(&mut self, log: &Log, v1::Declaration { item, line }: v1::Declaration) -> Result<(), Status> {
         use v1::declaration::Item as Wire;
         let add = async {
             match item.ok_or_else(|| Invalid::new("declaration", "its kind is not one that this release knows"))? {
@@ -107,7 +107,12 @@ impl Declared {
                 Wire::Policy(policy) => {
                     let within =
                         |error: Status| Status::new(error.code(), format!("in the policy: {}", error.message()));
-                    self.policies.push((line, ValidPolicy::new(policy).await.map_err(within)?));
+                    let in_use = ValidPolicy::in_use(&log.state(), &policy);
+                    let valid = match in_use {
+                        Some(valid) => valid,
+                        None => ValidPolicy::new(policy).await.map_err(within)?,
+                    };
+                    self.policies.push((line, valid));
                 }
             }
             Ok(())

@@ -39,6 +39,12 @@ impl ValidPolicy {
         Ok(Self { audience, shadow, text: text.map_err(|error| Status::invalid_argument(error.to_string()))?.into() })
     }
 
+    /// If that text is in that place already, it has passed once, and a large one takes long to validate.
+    pub fn in_use(state: &State, request: &v1::SetPolicyRequest) -> Option<Self> {
+        let text = state.policy_text(&request.audience, request.shadow)?.text;
+        (*text == *request.text).then(|| Self { audience: request.audience.clone(), shadow: request.shadow, text })
+    }
+
     pub fn text(&self) -> &str {
         &self.text
     }

@@ -8,6 +8,7 @@ use super::{Api, MAX_PAGE_ITEMS, Replies, Reply, fill_page, reply};
 use crate::{
     access::Caller,
     apply::{self, Declared, Item},
+    log::Log,
 };
 
 /// For all the messages of one call together.
@@ -26,7 +27,10 @@ fn in_pages<T: Message + 'static, R: 'static>(
     reply(Box::pin(futures_util::stream::iter(pages)))
 }
 
-async fn receive(mut parts: Streaming<v1::ApplyRequest>) -> Result<(Declared, v1::apply_request::Finish), Status> {
+async fn receive(
+    log: &Log,
+    mut parts: Streaming<v1::ApplyRequest>,
+) -> Result<(Declared, v1::apply_request::Finish), Status> {
     let (mut declared, mut bytes, mut count) = (Declared::default(), 0, 0);
     while let Some(part) = parts.message().await? {
         (bytes, count) = (bytes + part.encoded_len(), count + part.declarations.len());
@@ -36,7 +40,7 @@ async fn receive(mut parts: Streaming<v1::ApplyRequest>) -> Result<(Declared, v1
             )));
         }
         for declaration in part.declarations {
-            declared.add(declaration).await?;
+            declared.add(log, declaration).await?;
         }
         if let Some(finish) = part.finish {
             return Ok((declared, finish));
@@ -52,7 +56,7 @@ impl Declarations for Api {
 
     async fn apply(&self, request: Request<Streaming<v1::ApplyRequest>>) -> Reply<Self::ApplyStream> {
         let actor = Caller::of(&request)?.admin()?;
-        let (declared, finish) = receive(request.into_inner()).await?;
+        let (declared, finish) = receive(&self.log, request.into_inner()).await?;
         declared.check_entries(|entry| self.check_template(entry))?;
         let write = self.log.write_alone(actor, move |write, state| {
             let differences = declared.apply(write, state, finish.prune)?;
