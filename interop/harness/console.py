@@ -26,8 +26,9 @@ def chromium(sandbox: Sandbox) -> Iterator[Browser]:
 
 
 class Console:
-    def __init__(self, sandbox: Sandbox, server: str, env: Mapping[str, Word] | None = None) -> None:
-        self.process = sandbox.start("console", binary(), "console", "--server", server, "--output", "json", env=env)
+    def __init__(self, sandbox: Sandbox, server: str, env: Mapping[str, Word] | None = None, port: int = 0) -> None:
+        flags = ["--server", server, "--listen", f"127.0.0.1:{port}", "--output", "json"]
+        self.process = sandbox.start("console", binary(), "console", *flags, env=env)
         self.link: str = self.process.read()["url"]
         self.origin, self.token = self.link.split("/#token=")
 

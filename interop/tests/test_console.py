@@ -1,7 +1,9 @@
 """The console's page in Chromium, with no route out. Every test also fails on a script error or a foreign request."""
 
 import json
+import os
 import re
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import closing
@@ -163,6 +165,8 @@ def test_markup_stays_text(visitor: Visitor) -> None:
         expect(visitor.rows().filter(has_not_text="marked-up")).to_have_count(0)
         expect(visitor.rows("<b>bold</b>").first).to_be_visible()
         expect(page.locator("main img, main b")).to_have_count(0)
+    page.goto(f"{visitor.console.origin}/#/revocations?revision=1&subject=a%E2%80%AEb%1B")
+    expect(page.locator(".lead code")).to_have_text(r"a\u{202e}b\u{1b}")
     page.goto(f"{visitor.console.origin}/#/migrations?name=<b>bold</b>")
     expect(page.get_by_role("alert")).to_contain_text("That failed")
     expect(page.locator("main b")).to_have_count(0)
@@ -283,6 +287,44 @@ def test_many_edges_and_a_lost_server(browser: Browser, shared: Sandbox) -> None
 
         assert visitor.console.process.stop() == 0
         expect(page.get_by_role("status")).to_have_text("Console ended")
+
+
+def test_a_server_that_hangs_is_not_live(browser: Browser, shared: Sandbox) -> None:
+    server = Server(shared, domain="hung.test")
+    with closing(visitor_of(browser, server)) as visitor:
+        status = visitor.page.get_by_role("status")
+        expect(status).to_have_text("Live")
+        os.kill(server.process.pid, signal.SIGSTOP)
+        try:
+            expect(status).to_have_text("No answer")
+            expect(visitor.page.locator(".outdated")).to_have_count(2)
+            visitor.page.screenshot(path=TARGET / "console/hung.png")
+        finally:
+            os.kill(server.process.pid, signal.SIGCONT)
+        expect(status).to_have_text("Live")
+        expect(visitor.page.locator(".outdated")).to_have_count(0)
+
+
+def test_consoles_that_follow_each_other_on_one_port(browser: Browser, prod: Server) -> None:
+    sandbox, staging = prod.sandbox, Server(prod.sandbox, domain="staging.test")
+    first = Console(sandbox, f"unix://{prod.socket}", port=7070)
+    with closing(Visitor(browser, first)) as visitor:
+        tab = visitor.context.new_page()
+        tab.goto(first.link)
+        expect(tab.get_by_role("status")).to_have_text("Live")
+
+        first.process.stop()
+        second = Console(sandbox, f"unix://{staging.socket}", port=7070)
+        tab.goto(second.link)
+        # The older tab now gets the other domain's data, so it must not keep the first one's name.
+        expect(visitor.page.get_by_role("banner")).to_contain_text("staging.test")
+
+        second.process.stop()
+        third = Console(sandbox, f"unix://{prod.socket}", port=7070)
+        Visitor(browser, third).close()
+        tab.goto(third.link)
+        expect(tab.get_by_role("alert")).to_contain_text("This link has been used")
+        expect(tab.get_by_role("banner")).not_to_contain_text("staging.test")
 
 
 def test_a_registrar_sees_its_own_part_and_its_proposal(browser: Browser, shared: Sandbox) -> None:

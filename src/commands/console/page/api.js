@@ -35,12 +35,31 @@ export function session() {
   return JSON.parse(localStorage.getItem(STORAGE_KEY) ?? "null");
 }
 
+/**
+ * Calls `listener` when another tab signs in, perhaps to another domain's console on the same port.
+ * @param {() => void} listener
+ */
+export function onNewSession(listener) {
+  addEventListener("storage", ({ key }) => key === STORAGE_KEY && listener());
+}
+
+/** Forgets an earlier console's session, which would make a stolen link look like a console that has ended. */
+async function dropEndedSession() {
+  const answer = await request("/api/status", session()?.session ?? "", null).catch((refusal) => refusal);
+  if (answer instanceof Refusal && answer.status === 401) localStorage.removeItem(STORAGE_KEY);
+}
+
 /** Exchanges the link's token for the session, if the address has one. */
 export async function signIn() {
   const token = /^#token=(\w+)/.exec(location.hash)?.[1];
   if (!token) return;
   history.replaceState(null, "", "/");
-  localStorage.setItem(STORAGE_KEY, JSON.stringify(await request("/api/session", token, null)));
+  try {
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(await request("/api/session", token, null)));
+  } catch (refusal) {
+    await dropEndedSession();
+    throw refusal;
+  }
 }
 
 /**

@@ -4,6 +4,12 @@
 /** @typedef {Leaf | (Leaf | Leaf[])[]} Content */
 /** @typedef {Record<string, string | number | undefined>} Attributes */
 
+/** Control characters are invisible, and these others reorder what follows: a diff could read as another. */
+const DECEIVING = /[^\P{Cc}\n\t]|[\u202a-\u202e\u2066-\u2069]/gu;
+
+/** @param {string} text */
+const printable = (text) => text.replace(DECEIVING, (one) => `\\u{${one.charCodeAt(0).toString(16)}}`);
+
 /**
  * @template {Element} E
  * @param {E} element
@@ -16,7 +22,7 @@ function fill(element, attributes, content) {
   }
   for (const leaf of content.flat(2)) {
     if (leaf instanceof Node) element.append(leaf);
-    else if (leaf || leaf === 0) element.append(String(leaf));
+    else if (leaf || leaf === 0) element.append(printable(String(leaf)));
   }
   return element;
 }

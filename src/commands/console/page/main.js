@@ -1,6 +1,6 @@
 // Signing in, choosing the view, and the keyboard.
 
-import { session, signIn } from "./api.js";
+import { onNewSession, session, signIn } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { prose } from "./format.js";
 import { togglePause } from "./panel.js";
@@ -26,7 +26,11 @@ async function navigate() {
   const [domain, main] = [session()?.trust_domain, byId("main")];
   leaving.abort();
   leaving = new AbortController();
+  byId("controls").hidden = !domain;
+  update(byId("domain"), domain);
   if (!domain) {
+    document.title = "Bonafide";
+    update(byId("views"), null);
     const why = `${titleOf(refusal ?? "this browser has not opened the console's link")}.`;
     const advice = prose("Run `bonafide console` for a new link. Each works once.");
     main.replaceChildren(h("h1", {}, "Locked"), h("p", { class: "note", role: "alert" }, why, " ", advice));
@@ -44,8 +48,6 @@ async function navigate() {
     ),
   );
   update(byId("views"), links);
-  update(byId("domain"), domain);
-  byId("controls").hidden = false;
   document.title = `${titleOf(name)} · ${domain} · Bonafide`;
   const panels = view({ parameters: new URLSearchParams(query), signal: leaving.signal });
   main.replaceChildren(h("h1", {}, titleOf(name)), ...panels);
@@ -74,4 +76,5 @@ function onKey(event) {
 byId("pause").onclick = () => update(byId("pause"), togglePause() ? "Resume" : "Pause");
 addEventListener("keydown", onKey);
 addEventListener("hashchange", navigate);
+onNewSession(navigate);
 navigate();

@@ -13,6 +13,8 @@ const REFUSED_REFRESH_MS = 300_000;
 /** A slow question, such as a search of a million entries, is repeated after this many times as long as it took. */
 const PATIENCE = 10;
 const SLOWEST_REFRESH_MS = 60_000;
+/** After this, what is shown no longer counts as live. */
+const OVERDUE_MS = 3000;
 const TYPING_MS = 200;
 
 /**
@@ -22,6 +24,8 @@ const TYPING_MS = 200;
 
 /** @type {Map<() => void, number | null>} Each running panel's refresh, and the status of its last failure. */
 const running = new Map();
+/** @type {Set<() => void>} Those of them whose answer is overdue. */
+const overdue = new Set();
 let isPaused = false;
 
 function showLiveness() {
@@ -30,6 +34,7 @@ function showLiveness() {
   const states = [
     [failures.includes(0) || failures.includes(401), "Console ended", "bad"],
     [failures.includes(503), "Server lost", "bad"],
+    [overdue.size > 0, "No answer", "warn"],
     [isPaused, "Paused", "plain"],
   ];
   const [, text, tone] = states.find(([applies]) => applies) ?? [true, "Live", "good"];
@@ -61,7 +66,7 @@ function explain({ status, message }) {
  */
 function watch({ signal }, view, parameters, show) {
   const [problem, body] = [h("div", { role: "alert" }), h("div", { class: "body", "aria-busy": "true" })];
-  let [asking, timer] = [new AbortController(), 0];
+  let [asking, timer, tookBefore] = [new AbortController(), 0, 0];
 
   /** @param {number} millis */
   function later(millis) {
@@ -73,12 +78,21 @@ function watch({ signal }, view, parameters, show) {
     clearTimeout(timer);
   }
 
+  function showOverdue() {
+    overdue.add(refresh);
+    body.classList.add("outdated");
+    showLiveness();
+  }
+
   async function refresh() {
     stop();
     asking = new AbortController();
     const [ours, began] = [asking.signal, performance.now()];
+    timer = window.setTimeout(showOverdue, OVERDUE_MS);
     const answer = await ask(view, parameters(), ours).catch((/** @type {Refusal} */ refusal) => refusal);
     if (ours.aborted) return;
+    clearTimeout(timer);
+    overdue.delete(refresh);
     const refusal = answer instanceof Refusal ? answer : null;
     // What was last known stays, dimmed, while the server is away.
     const isAway = refusal !== null && [0, 503].includes(refusal.status);
@@ -91,13 +105,17 @@ function watch({ signal }, view, parameters, show) {
     );
     running.set(refresh, refusal?.status ?? null);
     showLiveness();
-    const pause = refusal ? 0 : Math.min(PATIENCE * (performance.now() - began), SLOWEST_REFRESH_MS);
+    // A question is slow only if it was so twice: once may be a server that stalled.
+    const took = refusal ? 0 : performance.now() - began;
+    const pause = Math.min(PATIENCE * Math.min(took, tookBefore), SLOWEST_REFRESH_MS);
+    tookBefore = took;
     later(refusal?.status === 403 ? REFUSED_REFRESH_MS : Math.max(REFRESH_MS, pause));
   }
 
   signal.addEventListener("abort", () => {
     stop();
     running.delete(refresh);
+    overdue.delete(refresh);
   });
   refresh();
   const askAnew = () => {
