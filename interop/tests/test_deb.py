@@ -15,7 +15,7 @@ from harness.peers import CHECKOUT
 from harness.receiver import AUDIENCE, EXAMPLES, REPORT, Caller, service
 from harness.sandbox import Process, Sandbox
 
-UNITS = [f"bonafide-{role}.service" for role in ("server", "agent", "proxy")]
+UNITS = [f"bonafide-{role}.service" for role in ("server", "ksa", "agent", "proxy")]
 # Every change lands on the host's own tmpfs. Container images leave out documents and forbid starting services.
 THROW_AWAY = """
 cd /opt; mkdir upper work root

@@ -13,7 +13,7 @@ from harness.sandbox import Sandbox, as_user
 
 pytestmark = pytest.mark.slow("it installs systemd")
 
-ROLES = ("server", "agent", "proxy")
+ROLES = ("server", "agent", "proxy", "ksa")
 PROXY = """socket = "unix:///run/bonafide/agent.sock"
 decision_log = "/run/bonafide-proxy/decisions"
 outbound = [{ listen = "127.0.0.1:9000", upstream = "127.0.0.1:1", server_id = "spiffe://a.test/a", uids = [0] }]
@@ -24,7 +24,7 @@ def unit_text(name: str) -> str:
     return (CHECKOUT / "deploy/systemd" / name).read_text().replace("/usr/local/bin/bonafide", "/var/lib/bonafide")
 
 
-@pytest.mark.parametrize(("role", "most_exposure"), [("server", 15), ("agent", 35), ("proxy", 20)])
+@pytest.mark.parametrize(("role", "most_exposure"), [("server", 15), ("agent", 35), ("proxy", 20), ("ksa", 20)])
 def test_systemd_accepts_the_unit_and_finds_it_hardened(sandbox: Sandbox, role: str, most_exposure: int) -> None:
     name, analyze = f"bonafide-{role}.service", peer("systemd") / "systemd-analyze"
     unit = sandbox.write(name, unit_text(name).replace("/var/lib/bonafide ", f"{binary()} "))
@@ -74,6 +74,16 @@ def test_the_roles_work_within_their_units(sandbox: Sandbox) -> None:
         # Only a caller whom the proxy could tell from other users gets an answer.
         call = ["curl", "--silent", "--include", "http://127.0.0.1:9000"]
         manager.until(lambda: "upstream_unreachable" in sandbox.attempt(*call).stdout, "the proxy")
+
+        signers = host.run(binary(), "ksa", "invite", "--cluster", "prod", "--address", "127.0.0.1:8081")
+        host.run("cp", sandbox.write("ksa.env", f"BONAFIDE_JOIN={signers}"), "/run")
+        host.run("cp", sandbox.write("ksa.toml", 'cluster = "prod"\nname = "control-1"'), "/run")
+        host.run("systemctl", "--user", "start", "bonafide-ksa")
+        manager.until(lambda: "control-1" in host.run(binary(), "ksa", "signers", "--cluster", "prod"), "the signer")
+        host.run("systemctl", "--user", "stop", "bonafide-ksa")
+        assert host.succeeds("test", "-d", "/run/bonafide-ksa")
+        host.run("systemctl", "--user", "start", "bonafide-ksa")
+        manager.until(lambda: host.succeeds("test", "-S", "/run/bonafide-ksa/signer.sock"), "the signer's socket")
 
         for role in ROLES:
             pid = host.run("systemctl", "--user", "show", "--property=MainPID", "--value", f"bonafide-{role}")
