@@ -50,9 +50,10 @@ pub fn print_text(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Users' text, with whatever could steer a terminal escaped.
+/// Users' text, with whatever could steer a terminal, or reorder what it shows, escaped.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
 /// The same for a text of several lines, which keeps its line ends and tabs.

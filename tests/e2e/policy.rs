@@ -62,6 +62,25 @@ async fn set_lists_actions_and_refuses_a_bad_text_with_its_line() {
 }
 
 #[tokio::test]
+async fn set_notes_an_audience_that_no_entry_serves() {
+    let server = Server::start("a.test", "").await;
+    let entry =
+        "entry create --id spiffe://a.test/api --parent spiffe://a.test/node --selector unix:uid:1 --serves api";
+    server.admin(entry).ok().await;
+    assert_eq!(set(&server, "api", OWN_TENANT).run().await.stderr, "");
+    let mistyped = set(&server, "apj", OWN_TENANT).run().await;
+    assert!(mistyped.ok().contains("version 1 is active"));
+    assert!(mistyped.stderr.contains("no entry has --serves apj"), "{}", mistyped.stderr);
+}
+
+#[tokio::test]
+async fn a_text_that_turns_the_writing_around_is_shown_escaped() {
+    let server = Server::start("a.test", "").await;
+    set(&server, "api", &["// \u{202e}dibrof\n", OWN_TENANT].concat()).ok().await;
+    assert!(policy(&server, "show").ok().await.starts_with(r"// \u{202e}dibrof"));
+}
+
+#[tokio::test]
 async fn versions_only_count_up_through_rollback_shadow_removal_and_restart() {
     let mut server = Server::start("a.test", "").await;
     set(&server, "api", &permitting("One")).ok().await;

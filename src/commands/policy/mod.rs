@@ -119,7 +119,12 @@ async fn set(mut client: Client, of: Of, file: PathBuf, shadow: bool, output: Ou
         let others = ["(any other)", "high"].map(String::from);
         let actions = table([["ACTION", "RISK"].map(String::from)].into_iter().chain(rows).chain([others]));
         format!("{}\n\n{actions}", outcome(&status))
-    })
+    })?;
+    if status.unserved {
+        let audience = printable(&status.audience);
+        eprintln!("note: no entry has --serves {audience} yet, so no receiver gets this policy");
+    }
+    Ok(())
 }
 
 async fn show(mut client: Client, request: v1::GetPolicyRequest, output: Output) -> anyhow::Result<()> {

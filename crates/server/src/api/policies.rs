@@ -47,7 +47,8 @@ impl Api {
             let changed = change(write, &audience)?;
             let head = write.get::<PolicyHead>(&audience).ok_or_else(|| policies::no_policy(&audience, false))?;
             policies::check_room(write, state, [audience.as_str()])?;
-            Ok(v1::PolicyStatus { changed, ..with_history(&head, |key| write.get(key)) })
+            let unserved = state.entries.serving(&audience).next().is_none();
+            Ok(v1::PolicyStatus { changed, unserved, ..with_history(&head, |key| write.get(key)) })
         });
         reply(write.await?)
     }
