@@ -20,6 +20,7 @@ const COMMANDS: &[(&[&str], &str)] = &[
     (&["federation", "delete"], "`bonafide federation remove`"),
     (&["localauthority"], "`bonafide rotate`"),
     (&["api"], "`bonafide svid`"),
+    (&["agent", "api"], "`bonafide svid`"),
 ];
 
 /// SPIRE's flags, which take one dash or two, and ours.

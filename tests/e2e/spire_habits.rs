@@ -7,6 +7,7 @@ async fn a_refused_command_of_spires_names_ours() {
     for (line, tip) in [
         ("token generate -spiffeID spiffe://a.test/node", "here it is `bonafide node invite`"),
         ("agent list", "here it is `bonafide node list`"),
+        ("agent api fetch x509", "here it is `bonafide svid`"),
         ("entry show", "`bonafide entry list` shows all"),
         ("entry create -spiffeID spiffe://a.test/web", "SPIRE's -spiffeID is --id"),
         ("entry list --parentID=spiffe://a.test/node", "SPIRE's -parentID is --parent"),

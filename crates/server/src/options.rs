@@ -74,7 +74,7 @@ pub struct Options {
     /// The age past which trust is stale, and high-risk calls are refused [default: 5m]
     #[arg(long, value_name = "T")]
     pub revocation_bound: Option<Span>,
-    /// The age past which trust has expired, and everything is refused [default: 1h]
+    /// The age past which trust has expired, and everything is refused [default: 1h, or --revocation-bound if that is longer]
     #[arg(long, value_name = "T")]
     pub max_stale: Option<Span>,
     /// The key-encryption key [default: DIR/kek, made at the first start]
@@ -95,7 +95,7 @@ pub struct Options {
     /// The URL that federation offers name [default: from --federation-listen]
     #[arg(long, value_name = "URL")]
     pub federation_url: Option<String>,
-    /// PEM chain that serves the endpoint in the https_web profile, reloaded on change [default: https_spiffe]
+    /// PEM chain that serves the endpoint in the https_web profile, reloaded on change [default: none; the profile is https_spiffe]
     #[arg(long, value_name = "FILE")]
     pub federation_cert: Option<PathBuf>,
     /// PEM key of --federation-cert

@@ -284,9 +284,9 @@ struct Edge {
     trust_domain: TrustDomain,
     /// Its bundle endpoint [default: none; the bundle is set by hand]
     url: Option<String>,
-    /// How that endpoint is authenticated
+    /// Required with a `url`: how that endpoint is authenticated
     profile: Option<source::Profile>,
-    /// For `https_spiffe`, the endpoint's SPIFFE ID
+    /// For `https_spiffe`, the endpoint's SPIFFE ID [default: spiffe://TD/spire/server]
     endpoint_id: Option<SpiffeId>,
     /// The partner's continuity key [default: the pin that the edge has learned]
     pin: Option<Fingerprint>,

@@ -30,10 +30,10 @@ pub struct RotationOptions {
     /// The same for the continuity key [default: 365d]
     #[arg(long, value_name = "T")]
     pub rotate_continuity_every: Option<Span>,
-    /// How long a scheduled rotation publishes its key before that signs [default: 7d, or a quarter of --rotate-every]
+    /// How long a scheduled rotation publishes its key before that signs [default: 7d, or a quarter of --rotate-every if that is shorter]
     #[arg(long, value_name = "T")]
     pub publish_ahead: Option<Span>,
-    /// The same for `rotate broker`, and `rotate jwt` with a --jwt-issuer, whose verifiers cache keys for long [default: 1d]
+    /// The same for `rotate broker`, and `rotate jwt` with a --jwt-issuer, whose verifiers cache keys for long [default: 1d, or --publish-ahead if that is shorter]
     #[arg(long, value_name = "T")]
     pub oidc_publish_ahead: Option<Span>,
     /// Lifetime of the X.509 key's certificate [default: three times --rotate-every]
