@@ -67,7 +67,7 @@ pub fn printable_lines(text: &str) -> String {
 /// A longer cell pushes its own row out, and doesn't pad all the others.
 const WIDEST_COLUMN: usize = 500;
 
-/// Aligned columns. The first row is usually the heading.
+/// Aligned columns.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
     let width =
@@ -78,6 +78,10 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+pub fn headed<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    table([head.map(String::from)].into_iter().chain(rows))
 }
 
 /// A name and a value on each line. An empty value is left out.

@@ -19,7 +19,7 @@ use super::{
     admin::{ServerArgs, all_pages, client, name_and_value, span, whole_seconds},
     selector_notes,
 };
-use crate::output::{Output, fields, moment, printable, table};
+use crate::output::{Output, fields, headed, moment, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -359,7 +359,7 @@ pub fn to_json(entry: &Entry) -> Value {
 fn to_table(entries: &[Entry]) -> String {
     let row =
         |entry: &Entry| [entry.id.clone(), entry.spiffe_id.clone(), entry.parent.clone(), entry.selectors.join(" ")];
-    table([["ENTRY", "ID", "PARENT", "SELECTORS"].map(String::from)].into_iter().chain(entries.iter().map(row)))
+    headed(["ENTRY", "ID", "PARENT", "SELECTORS"], entries.iter().map(row))
 }
 
 fn show(entry: &Entry) -> String {

@@ -10,7 +10,7 @@ use bonafide_proto::{
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, all_pages, client, skew, whole_seconds};
-use crate::output::{Output, fields, moment, table};
+use crate::output::{Output, fields, headed, moment};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -167,7 +167,7 @@ pub fn to_json(node: &NodeInfo) -> Value {
 
 fn list(nodes: &[NodeInfo]) -> String {
     let row = |node: &NodeInfo| [node.id.clone(), node.aliases.join(" "), state(node), skew(node.skew_ms)];
-    table([["ID", "ALIASES", "STATE", "SKEW"].map(String::from)].into_iter().chain(nodes.iter().map(row)))
+    headed(["ID", "ALIASES", "STATE", "SKEW"], nodes.iter().map(row))
 }
 
 fn show(node: &NodeInfo) -> String {

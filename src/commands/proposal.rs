@@ -9,7 +9,7 @@ use super::{
     admin::{ServerArgs, client, span, whole_seconds},
     apply::{diff, text_of},
 };
-use crate::output::{Output, fields, moment, printable, printable_lines, table};
+use crate::output::{Output, fields, headed, moment, printable, printable_lines};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -90,11 +90,11 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
     let (proposal, outcome) = match command {
         Command::List => {
             let open = approvals.list_proposals(v1::ListProposalsRequest {}).await?.into_inner().proposals;
-            let head = ["ID", "PROPOSER", "STATE", "EXPIRES", "CHANGE"].map(String::from);
+            let head = ["ID", "PROPOSER", "STATE", "EXPIRES", "CHANGE"];
             let row = |one: &Proposal| {
                 [one.id.clone(), one.proposer.clone(), state(one).into(), moment(one.expires_at), one.summary.clone()]
             };
-            return output.print_list(&open, to_json, || table([head].into_iter().chain(open.iter().map(row))));
+            return output.print_list(&open, to_json, || headed(head, open.iter().map(row)));
         }
         Command::Show(Name { id }) => (approvals.get_proposal(v1::ProposalName { id }).await?.into_inner(), None),
         Command::Approve(Name { id }) => {

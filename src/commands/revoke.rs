@@ -15,7 +15,7 @@ use bonafide_runtime::{config::Span, files};
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, all_pages, client};
-use crate::output::{Output, fields, moment, table};
+use crate::output::{Output, fields, headed, moment, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -174,8 +174,8 @@ async fn list(mut revoker: RevokerClient<Channel>, output: Output) -> anyhow::Re
             one.reason.clone(),
         ]
     };
-    let head = ["KIND", "SUBJECT", "REVOKED", "UNTIL", "BY", "REASON"].map(String::from);
-    output.print_list(&all, to_json, || table([head].into_iter().chain(all.iter().map(row))))
+    let head = ["KIND", "SUBJECT", "REVOKED", "UNTIL", "BY", "REASON"];
+    output.print_list(&all, to_json, || headed(head, all.iter().map(row)))
 }
 
 async fn status(mut revoker: RevokerClient<Channel>, id: Option<SpiffeId>, output: Output) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use bonafide_proto::{
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, all_pages, client, name_and_value};
-use crate::output::{Output, printable, table};
+use crate::output::{Output, headed, printable};
 
 const ROLES: [&str; 5] = ["viewer", "registrar", "federation-admin", "security-officer", "admin"];
 
@@ -167,5 +167,5 @@ fn to_table(grants: &[RoleGrant]) -> String {
     let row = |one: &RoleGrant| {
         [one.holder.clone(), one.role.clone(), one.source.clone(), one.scope.as_ref().map_or("none".into(), flags)]
     };
-    table([["ID", "ROLE", "SOURCE", "LIMITS"].map(String::from)].into_iter().chain(grants.iter().map(row)))
+    headed(["ID", "ROLE", "SOURCE", "LIMITS"], grants.iter().map(row))
 }

@@ -10,7 +10,7 @@ use bonafide_proto::{
 use serde_json::{Value, json};
 
 use super::{admin::ServerArgs, confirm::confirm, rotation_poll::RotationPoll};
-use crate::output::{Output, moment, printable, table};
+use crate::output::{Output, headed, moment, printable};
 
 const SLOWEST_POLL: Duration = Duration::from_secs(1);
 
@@ -177,7 +177,7 @@ fn describe(keys: &[KeyStatus], locks: &[String]) -> String {
     }
     notes.extend(locks.iter().map(|holder| format!("A lock is held by {holder}.")));
     let notes: Vec<_> = notes.iter().map(|note| printable(note)).collect();
-    format!("{}\n{}", table([head.map(String::from)].into_iter().chain(keys.iter().map(row))), notes.join("\n"))
+    format!("{}\n{}", headed(head, keys.iter().map(row)), notes.join("\n"))
 }
 
 /// What `status` says of a key that is rotating, or should be.

@@ -8,7 +8,7 @@ use bonafide_proto::v1::{
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, client, span, span_ms};
-use crate::output::{Output, fields, moment, table};
+use crate::output::{Output, fields, headed, moment};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -111,13 +111,8 @@ pub async fn report(channel: bonafide_proto::channel::Channel) -> anyhow::Result
     let mut json = to_json(&status, &edges, &bounds, &notes);
     json["nodes_without_revocation"] = the_move.spire_agents.into();
     let row = |bound: &Bound| [bound.domain.clone(), bound.receiver.into(), span_ms(bound.millis), bound.why.into()];
-    let head = ["REVOKED IN", "RECEIVER", "REFUSES WITHIN", "SET BY"].map(String::from);
-    let text = format!(
-        "{}\n{}\n{}",
-        summary(&status, &edges),
-        table([head].into_iter().chain(bounds.iter().map(row))),
-        notes.join("\n")
-    );
+    let head = ["REVOKED IN", "RECEIVER", "REFUSES WITHIN", "SET BY"];
+    let text = format!("{}\n{}\n{}", summary(&status, &edges), headed(head, bounds.iter().map(row)), notes.join("\n"));
     Ok((json, text))
 }
 

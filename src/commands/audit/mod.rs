@@ -19,7 +19,7 @@ use bonafide_server::checkpoint::{Checkpoint, Opened};
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, client};
-use crate::output::{Format, Output, moment, printable, table};
+use crate::output::{Format, Output, headed, moment, printable};
 
 const SHOWN_DETAIL_CHARACTERS: usize = 160;
 
@@ -253,8 +253,8 @@ async fn holders(
             let node = node(one).unwrap_or("none".into());
             [one.id.clone(), node, moment(one.from_unix), moment(one.until_unix), one.certificates.to_string()]
         };
-        let heading = ["ID", "NODE", "FROM", "UNTIL", "CERTIFICATES"].map(String::from);
-        let rows = table([heading].into_iter().chain(list.holdings.iter().map(row)));
+        let heading = ["ID", "NODE", "FROM", "UNTIL", "CERTIFICATES"];
+        let rows = headed(heading, list.holdings.iter().map(row));
         format!("{rows}\nThe ledger reaches back to {complete_since}, and has no JWT-SVIDs.")
     })
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::setup::trust_policy;
 use crate::{
     commands::admin::{ServerArgs, client, span, whole_seconds},
-    output::{Output, fields, printable, table},
+    output::{Output, fields, headed, printable},
 };
 
 #[derive(clap::Args)]
@@ -103,15 +103,11 @@ pub async fn run(Args { command, server }: Args, output: Output) -> anyhow::Resu
         }
         Command::List => {
             let BrokerRules { issuer, rules } = list(&server).await?;
-            let head = ["NAME", "CLOUD", "ROLE", "SCOPE", "CALLERS"].map(String::from);
+            let head = ["NAME", "CLOUD", "ROLE", "SCOPE", "CALLERS"];
             let row = |one: &BrokerRule| {
                 [one.name.clone(), one.cloud.clone(), one.role.clone(), one.scope.clone(), callers(one)]
             };
-            return output.print_list(
-                &rules,
-                |rule| to_json(&issuer, rule),
-                || table([head].into_iter().chain(rules.iter().map(row))),
-            );
+            return output.print_list(&rules, |rule| to_json(&issuer, rule), || headed(head, rules.iter().map(row)));
         }
     };
     let rule = rules.iter().find(|rule| rule.name == name).context("no rule has this name")?;

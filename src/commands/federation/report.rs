@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     commands::admin::{skew, span_ms},
-    output::{fields, moment, table},
+    output::{fields, headed, moment},
 };
 
 /// An edge's lists as text, in the form that their flags take.
@@ -124,9 +124,8 @@ pub fn to_table(edges: &[EdgeStatus]) -> String {
         ]
         .map(|cell| if cell.is_empty() { "-".into() } else { cell })
     };
-    let head =
-        ["DOMAIN", "STATE", "AGE", "LAST POLL", "ETAG", "SEQUENCE", "EXPIRES", "SKEW", "LAST ERROR"].map(String::from);
-    table([head].into_iter().chain(edges.iter().map(row)))
+    let head = ["DOMAIN", "STATE", "AGE", "LAST POLL", "ETAG", "SEQUENCE", "EXPIRES", "SKEW", "LAST ERROR"];
+    headed(head, edges.iter().map(row))
 }
 
 pub fn show(status: &EdgeStatus, offered_roots: &[Fingerprint]) -> String {

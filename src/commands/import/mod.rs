@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use spire::Spire;
 
 use super::admin::{ServerArgs, client};
-use crate::output::{Output, fields, moment, table};
+use crate::output::{Output, fields, headed, moment, table};
 
 /// How many nodes a sentence names. JSON has them all.
 const NODES_SHOWN: usize = 20;
@@ -167,13 +167,13 @@ fn print_report(output: Output, report: &ImportReport, given: usize, dry_run: bo
         "warnings": remarks(&report.warnings),
     });
     output.print(&json, || {
-        let head = ["KIND", "CREATED", "UPDATED", "REMOVED", "UNCHANGED"].map(String::from);
+        let head = ["KIND", "CREATED", "UPDATED", "REMOVED", "UNCHANGED"];
         let rows = report.tallies.iter().map(|one| {
             let [created, updated, removed, unchanged] =
                 [one.created, one.updated, one.removed, one.unchanged].map(|count| count.to_string());
             [one.kind.clone(), created, updated, removed, unchanged]
         });
-        let mut text = table([head].into_iter().chain(rows));
+        let mut text = headed(head, rows);
         for (title, remarks) in [("Not carried over", &report.left_behind), ("Needs attention", &report.warnings)] {
             if !remarks.is_empty() {
                 let rows = remarks.iter().map(|one| [format!("  {} {}: {}", one.kind, one.subject, one.reason)]);

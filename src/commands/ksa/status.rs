@@ -6,7 +6,7 @@ use bonafide_proto::{
 };
 use serde_json::{Value, json};
 
-use crate::output::{Output, moment, printable, table};
+use crate::output::{Output, headed, moment, printable};
 
 fn is_done(status: &KsaStatus) -> bool {
     status.step.is_empty()
@@ -112,10 +112,6 @@ pub fn to_json(status: &KsaStatus) -> Value {
 
 pub fn print(output: Output, status: &KsaStatus) -> anyhow::Result<()> {
     output.print(&to_json(status), || text(status))
-}
-
-fn headed<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    table([head.map(String::from)].into_iter().chain(rows))
 }
 
 pub fn print_clusters(output: Output, clusters: &[KsaStatus]) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     commands::admin::span_ms,
-    output::{Output, fields, moment, printable, table},
+    output::{Output, fields, headed, moment, printable},
 };
 
 pub struct Report {
@@ -32,11 +32,7 @@ fn given(text: &str) -> Option<&str> {
 
 /// A table under its heading, or nothing if it has no rows.
 fn section<const N: usize>(head: [&str; N], rows: impl ExactSizeIterator<Item = [String; N]>) -> String {
-    if rows.len() == 0 {
-        String::new()
-    } else {
-        format!("\n{}", table([head.map(String::from)].into_iter().chain(rows)))
-    }
+    if rows.len() == 0 { String::new() } else { format!("\n{}", headed(head, rows)) }
 }
 
 impl Report {
@@ -166,6 +162,6 @@ pub fn print_list(output: Output, all: Vec<MigrationStatus>) -> anyhow::Result<(
     let row = |Report { migration, status }: &Report| {
         [migration.name.clone(), status.audience.clone(), migration.stage.to_string(), moment(status.stage_since)]
     };
-    let head = ["NAME", "AUDIENCE", "STAGE", "SINCE"].map(String::from);
-    output.print_list(&all, Report::summary, || table([head].into_iter().chain(all.iter().map(row))))
+    let head = ["NAME", "AUDIENCE", "STAGE", "SINCE"];
+    output.print_list(&all, Report::summary, || headed(head, all.iter().map(row)))
 }

@@ -14,7 +14,7 @@ use bonafide_runtime::files;
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, all_pages, client};
-use crate::output::{Output, moment, printable, printable_lines, table};
+use crate::output::{Output, headed, moment, printable, printable_lines};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -117,7 +117,7 @@ async fn set(mut client: Client, of: Of, file: PathBuf, shadow: bool, output: Ou
     output.print(&json, || {
         let rows = policy.actions().map(|(action, risk)| [action.into(), risk.to_string()]);
         let others = ["(any other)", "high"].map(String::from);
-        let actions = table([["ACTION", "RISK"].map(String::from)].into_iter().chain(rows).chain([others]));
+        let actions = headed(["ACTION", "RISK"], rows.chain([others]));
         format!("{}\n\n{actions}", outcome(&status))
     })?;
     if status.unserved {
@@ -143,9 +143,7 @@ async fn list(mut client: Client, output: Output) -> anyhow::Result<()> {
     })
     .await?;
     let row = |one: &PolicyStatus| [one.audience.clone(), number(one.active), number(one.shadow)];
-    output.print_list(&policies, to_json, || {
-        table([["AUDIENCE", "ACTIVE", "SHADOW"].map(String::from)].into_iter().chain(policies.iter().map(row)))
-    })
+    output.print_list(&policies, to_json, || headed(["AUDIENCE", "ACTIVE", "SHADOW"], policies.iter().map(row)))
 }
 
 async fn history(mut client: Client, Of { audience }: Of, output: Output) -> anyhow::Result<()> {
@@ -166,8 +164,8 @@ async fn history(mut client: Client, Of { audience }: Of, output: Output) -> any
         [one.version.to_string(), state, moment(one.created_at), one.actor.clone(), number(one.copy_of)]
     };
     output.print_list(&status.history, json, || {
-        let heading = ["VERSION", "STATE", "SET", "BY", "COPY OF"].map(String::from);
-        table([heading].into_iter().chain(status.history.iter().map(row)))
+        let heading = ["VERSION", "STATE", "SET", "BY", "COPY OF"];
+        headed(heading, status.history.iter().map(row))
     })
 }
 

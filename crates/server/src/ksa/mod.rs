@@ -10,7 +10,7 @@ mod targets;
 
 use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
-use bonafide_core::{SpiffeId, jws, key::Fingerprint};
+use bonafide_core::{SpiffeId, key::Fingerprint};
 use bonafide_proto::{
     convert::Invalid,
     ksa::{ALGORITHMS, check_name},
@@ -133,7 +133,7 @@ impl Context {
         if !request.issuer.is_empty() && https_url(&request.issuer)?.query().is_some() {
             return Err(Invalid::new("issuer", "it must hold no query").into());
         }
-        let (token, mut invite) = (jws::encode(crate::random::<32>()?), self.open_invite(&request.address)?);
+        let (token, invite) = self.invite_with_token(&request.address)?;
         let (hash, signer) = (Fingerprint::of(token.as_bytes()), hex::encode(crate::random::<8>()?));
         let make = move |write: &mut Write<'_>, state: &State| {
             let known = state.clusters.by_name.get(&*name);
@@ -155,7 +155,6 @@ impl Context {
             }))
         };
         let record = self.log.write_alone(actor, make).await?;
-        invite.token = Some(token);
         Ok(v1::KsaInvite { line: invite.reveal(), node_id: record.node_id.to_string(), expires_at: record.expires_at })
     }
 

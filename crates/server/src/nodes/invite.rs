@@ -70,6 +70,12 @@ impl Context {
         Ok(Invite { address: address.into(), domain: self.settings.domain.clone(), pin, token: None })
     }
 
+    /// The same with a new token, which is still to be stored.
+    pub fn invite_with_token(&self, address: &str) -> Result<(String, Invite), Status> {
+        let token = jws::encode(crate::random::<32>()?);
+        Ok((token.clone(), Invite { token: Some(token), ..self.open_invite(address)? }))
+    }
+
     /// An invite for one node. Its token, unlike those of SPIRE's API, is no part of the node's ID.
     pub async fn invite(
         &self,
@@ -78,8 +84,7 @@ impl Context {
         ttl: u32,
         address: &str,
     ) -> Result<(Invite, Arc<JoinToken>), Status> {
-        let token = jws::encode(crate::random::<32>()?);
-        let invite = Invite { token: Some(token.clone()), ..self.open_invite(address)? };
+        let (token, invite) = self.invite_with_token(address)?;
         let name = entries::new_id(clock::now().unix_millis);
         let record = self.log.write(actor, move |write| create_token(write, &token, &name, Some(alias), ttl)).await?;
         Ok((invite, record))

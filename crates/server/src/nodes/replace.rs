@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bonafide_core::{Selector, SpiffeId, jws, key::Fingerprint};
+use bonafide_core::{Selector, SpiffeId, key::Fingerprint};
 use bonafide_proto::invite::Invite;
 use tonic::Status;
 
@@ -30,9 +30,8 @@ impl Context {
         ttl: u32,
         address: &str,
     ) -> Result<(Invite, Arc<JoinToken>), Status> {
-        let token = jws::encode(crate::random::<32>()?);
+        let (token, invite) = self.invite_with_token(address)?;
         let hash = Fingerprint::of(token.as_bytes());
-        let invite = Invite { token: Some(token), ..self.open_invite(address)? };
         let store = move |write: &mut Write<'_>| {
             replaceable(write, &node_id)?;
             write.audit("invite.replace", &node_id, Vec::new());
