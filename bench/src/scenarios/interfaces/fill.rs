@@ -30,6 +30,8 @@ use crate::{
 };
 
 const IN_FLIGHT: usize = 32;
+/// Half of what the server lets one ID keep open.
+const PROPOSALS_OF_ONE: usize = 50;
 const TEAMS: [&str; 7] = ["payments", "shop", "ml-platform", "kube-system", "Data_Eng", "eu.billing", "observability"];
 const GCP_AUDIENCE: &str = "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/bench/providers/own";
 
@@ -211,19 +213,25 @@ async fn fill_others(channel: &Channel, caller: &SpiffeId, number: usize) -> Res
 
 /// Leaves approvals required, which doesn't bind the admin socket.
 async fn propose(deployment: &Deployment<'_>, channel: &Channel, caller: &SpiffeId, size: Size) -> Result<Vec<String>> {
-    let (proposer, mut approvals) = (id("people/proposer")?, ApprovalsClient::new(channel.clone()));
-    for (holder, role) in [(&proposer, "admin"), (caller, "viewer")] {
-        let grant = v1::RoleGrant { holder: holder.to_string(), role: role.into(), ..Default::default() };
-        RolesClient::new(channel.clone()).grant_role(grant).await?;
-    }
+    let (mut roles, mut approvals) = (RolesClient::new(channel.clone()), ApprovalsClient::new(channel.clone()));
+    let grant = |holder: &SpiffeId, role: &str| v1::RoleGrant {
+        holder: holder.to_string(),
+        role: role.into(),
+        ..Default::default()
+    };
+    roles.grant_role(grant(caller, "viewer")).await?;
     approvals.set_approvals(v1::ApprovalRule { required: true, proposal_ttl: 3600 }).await?;
-    let identity = deployment.admin.mint_x509(&proposer).await?;
-    let mut remote = AdminClient::new(connect(deployment, Ipv4Addr::LOCALHOST, Some(identity)).await?);
-    for number in 0..size.others {
-        let (spiffe_id, parent) = (id(&format!("proposed-{number}"))?.to_string(), id("elsewhere")?.to_string());
-        let entry = v1::Entry { spiffe_id, parent, selectors: vec!["unix:uid:7".into()], ..Default::default() };
-        let answer = remote.create_entry(entry).await;
-        ensure!(answer.as_ref().is_err_and(|status| status.message().contains("waits as proposal")), "{answer:?}");
+    for first in (0..size.others).step_by(PROPOSALS_OF_ONE) {
+        let proposer = id(&format!("people/proposer-{first}"))?;
+        roles.grant_role(grant(&proposer, "admin")).await?;
+        let identity = deployment.admin.mint_x509(&proposer).await?;
+        let mut remote = AdminClient::new(connect(deployment, Ipv4Addr::LOCALHOST, Some(identity)).await?);
+        for number in (first..size.others).take(PROPOSALS_OF_ONE) {
+            let (spiffe_id, parent) = (id(&format!("proposed-{number}"))?.to_string(), id("elsewhere")?.to_string());
+            let entry = v1::Entry { spiffe_id, parent, selectors: vec!["unix:uid:7".into()], ..Default::default() };
+            let answer = remote.create_entry(entry).await;
+            ensure!(answer.as_ref().is_err_and(|status| status.message().contains("waits as proposal")), "{answer:?}");
+        }
     }
     let open = approvals.list_proposals(v1::ListProposalsRequest {}).await?.into_inner().proposals;
     ensure!(open.len() == size.others, "{} proposals are open", open.len());
