@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Credential, Peer, Profile, Refusal, admit, domain_of};
 use crate::{
-    Attributes, CredentialName, JwtAuthority, Now, SpiffeId, Stamp, Trust,
+    Attributes, CredentialName, JwtAuthority, Now, SpiffeId, Stamp, Trust, attributes,
     jws::{self, Unverified},
     time::CLOCK_SKEW_SECONDS,
 };
@@ -60,6 +60,9 @@ pub fn verify_jwt(token: &str, audience: &str, trust: &Trust, now: Now) -> Resul
     } else {
         Default::default()
     };
+    if asserted.iter().any(|(name, value)| attributes::check_pair(name, value).is_err()) {
+        return Err(Refusal::Malformed("its attributes are not valid"));
+    }
     let starts = [claims.iat, claims.nbf].into_iter().flatten().map(|start| start as i64);
     let credential = Credential {
         id,

@@ -60,6 +60,9 @@ fn missing_or_wrong_claims_are_refused() {
         (json!({ "sub": "spiffe://a.test/web/../admin" }), "malformed"),
         (json!({ "stamp": "soon" }), "malformed"),
         (json!({ "attributes": { "tenant": ["a", "b"] } }), "malformed"),
+        (json!({ "attributes": { "{enant": "acme" } }), "malformed"),
+        (json!({ "attributes": { "tenant": "" } }), "malformed"),
+        (json!({ "attributes": { "tenant": "a\nb" } }), "malformed"),
     ] {
         assert_eq!(judge(&domain.token(WEB, changes.clone()), &domain.trust()), expected, "{changes}");
     }
