@@ -20,6 +20,8 @@ pub enum SignError {
     Device,
     #[error("the signing certificate is not valid")]
     Certificate,
+    #[error("the signing certificate's subject has a \"?\" in a PrintableString, or an attribute of an unusable type")]
+    Subject,
     #[error("the signing certificate has expired")]
     Expired,
     #[error("a time lies outside the years that a certificate can state")]

@@ -14,7 +14,10 @@ use rcgen::{
     SerialNumber,
 };
 use time::OffsetDateTime;
-use x509_parser::prelude::{GeneralName, ParsedExtension, X509Certificate};
+use x509_parser::{
+    asn1_rs::Tag,
+    prelude::{AttributeTypeAndValue, GeneralName, ParsedExtension, X509Certificate},
+};
 
 use crate::{SignError, SigningKey, SubjectKey, key::CertificateKey, random};
 
@@ -120,6 +123,9 @@ impl X509Issuer {
         if parsed.public_key().raw != key.subject_public_key_info() {
             return Err(SignError::Certificate);
         }
+        if !parsed.subject().iter_attributes().all(can_be_written) {
+            return Err(SignError::Subject);
+        }
         Ok(Self {
             issuer: Issuer::from_ca_cert_der(&certificate.into(), key)?,
             intermediates: Arc::default(),
@@ -208,6 +214,13 @@ impl X509Issuer {
     }
 }
 
+/// rcgen writes an issuer's name anew into all that it signs, and panics on the others.
+fn can_be_written(attribute: &AttributeTypeAndValue<'_>) -> bool {
+    let arcs: Vec<_> = attribute.attr_type().iter().into_iter().flatten().collect();
+    let value = attribute.attr_value();
+    matches!(arcs[..], [0..=2, _, ..]) && !(value.tag() == Tag::PrintableString && value.data.contains(&b'?'))
+}
+
 #[cfg(test)]
 mod tests {
     use bonafide_core::{Bundle, Now, Side, Trust, Uptime, X509Authority, verify_x509};
@@ -261,6 +274,24 @@ mod tests {
         assert_eq!(peer.id().as_str(), "spiffe://a.test/web");
         assert_eq!(peer.attributes()["tenant"], "acme & co");
         assert_eq!(peer.stamp(), Stamp { revision: 200, node: 7 });
+    }
+
+    #[test]
+    fn an_issuer_whose_name_cannot_be_written_is_refused() {
+        let pair = new_key();
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "a?");
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let good = params.self_signed(&pair).unwrap().der().to_vec();
+        let subject = good.windows(7).rposition(|bytes| bytes == b"\x55\x04\x03\x0c\x02a?").unwrap();
+        let issuer = |der: &[u8]| X509Issuer::new(der, MemoryKey::from_der(pair.serialized_der()).unwrap());
+        sign(&issuer(&good).unwrap(), NOW).unwrap();
+        // The type 2.999.3; and the same name as a PrintableString.
+        for type_and_tag in [b"\x88\x37\x03\x0c", b"\x55\x04\x03\x13"] {
+            let mut odd = good.clone();
+            odd[subject..][..4].copy_from_slice(type_and_tag);
+            assert!(matches!(issuer(&odd), Err(SignError::Subject)));
+        }
     }
 
     #[test]
