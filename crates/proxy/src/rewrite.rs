@@ -141,7 +141,8 @@ fn only_host(headers: &HeaderMap) -> Result<Option<&HeaderValue>, Failure> {
 }
 
 fn path_of(uri: &Uri) -> PathAndQuery {
-    uri.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"))
+    // That of `http://host#part` reads as "/", but is empty, and would leave a request line without a target.
+    uri.path_and_query().filter(|path| path.as_str() != "/").cloned().unwrap_or_else(|| PathAndQuery::from_static("/"))
 }
 
 #[cfg(test)]
@@ -180,6 +181,15 @@ mod tests {
         clean_request(&mut both).unwrap();
         assert!(both.is_empty());
         assert!(clean_request(&mut head("/", &[("transfer-encoding", "gzip, chunked")]).headers).is_err());
+    }
+
+    #[test]
+    fn a_target_without_a_path_asks_for_the_root() {
+        for (target, sent) in [("http://api", "/"), ("http://api#part", "/"), ("http://api?a#part", "/?a")] {
+            let mut request = head(target, &[]);
+            for_http1(&mut request, &origin(), false).unwrap();
+            assert_eq!(request.uri.to_string(), sent);
+        }
     }
 
     #[test]
