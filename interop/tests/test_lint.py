@@ -1,9 +1,10 @@
-"""The code in interop/ and .ci/ passes each language's usual checks."""
+"""The code in interop/, fuzz/ and .ci/ passes each language's usual checks."""
 
 import re
 import subprocess
 from pathlib import Path
 
+from harness.network import with_registries
 from harness.peers import CHECKOUT, INTEROP, TARGET, peer
 
 
@@ -42,6 +43,13 @@ def test_rust() -> None:
     check("cargo", "clippy", "--locked", "--target-dir", TARGET, "--examples", "--", "-D", "warnings", cwd=client)
 
 
+def test_fuzzers() -> None:
+    # Compiling them takes minutes. This notices a source file that has moved, and a change of dependencies.
+    check("cargo", "fmt", "--check", cwd=CHECKOUT / "fuzz")
+    with with_registries():
+        check("cargo", "tree", "--locked", "--depth=0", cwd=CHECKOUT / "fuzz")
+
+
 def test_shell() -> None:
     check(
         peer("shellcheck") / "shellcheck",
@@ -50,6 +58,7 @@ def test_shell() -> None:
         CHECKOUT / ".ci/run",
         CHECKOUT / "bench/layout",
         CHECKOUT / "examples/federation/run",
+        CHECKOUT / "fuzz/run",
     )
     check(
         peer("shellcheck") / "shellcheck", CHECKOUT / "deploy/deb/build", *(CHECKOUT / "deploy/deb/scripts").iterdir()
@@ -57,7 +66,7 @@ def test_shell() -> None:
 
 
 def test_lock_files_name_no_mirror() -> None:
-    for lock in (CHECKOUT / "Cargo.lock", INTEROP / "clients/rust/Cargo.lock"):
+    for lock in (CHECKOUT / "Cargo.lock", CHECKOUT / "fuzz/Cargo.lock", INTEROP / "clients/rust/Cargo.lock"):
         assert set(re.findall(r"\w+://[^\s\"]+", lock.read_text())) == {"https://github.com/rust-lang/crates.io-index"}
     for pins in ("requirements.txt", "requirements-moto.txt", "clients/go/go.mod", "clients/go/go.sum"):
         assert "://" not in (INTEROP / pins).read_text()

@@ -184,7 +184,7 @@ impl Process {
     }
 }
 
-fn parse_status(status: &str) -> Option<Credentials> {
+pub(crate) fn parse_status(status: &str) -> Option<Credentials> {
     let numbers = |label| -> Option<Vec<u32>> {
         let line = status.lines().find_map(|line| line.strip_prefix(label))?;
         line.split_whitespace().map(|number| number.parse().ok()).collect()

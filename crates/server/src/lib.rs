@@ -48,6 +48,17 @@ use options::Settings;
 pub use recovery::{Restore, Restored, restore, save_backup};
 use tokio::sync::mpsc;
 
+/// Private parsers, for `fuzz/`.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::{
+        audit::detail::text as audit_detail,
+        broker::exchange::Asked,
+        entries::parse_page_token,
+        state::{Record, State},
+    };
+}
+
 /// The admin socket's name in the data directory.
 pub const ADMIN_SOCKET: &str = "admin.sock";
 

@@ -30,7 +30,7 @@ fn memberships(file: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-fn parse(file: &str, agents_file: &str) -> io::Result<Option<Container>> {
+pub(crate) fn parse(file: &str, agents_file: &str) -> io::Result<Option<Container>> {
     let mut containers = memberships(file).filter_map(|(hierarchy, path)| {
         let agents = memberships(agents_file).find(|(other, _)| *other == hierarchy);
         in_path(path, agents.map_or("", |(_, path)| path))

@@ -1,7 +1,7 @@
 //! The audit trail beyond what each write adds to it: refusals, checkpoints, retention, and reading it.
 
 pub mod checkpoint;
-mod detail;
+pub(crate) mod detail;
 mod holders;
 mod refusals;
 mod seals;

@@ -3,7 +3,7 @@
 //! Its key is one more on the rotation machine. It is in no SPIFFE bundle, so its tokens never pass for SVIDs.
 
 mod endpoint;
-mod exchange;
+pub(crate) mod exchange;
 mod rate;
 mod rule;
 
