@@ -1,4 +1,4 @@
-//! Keeping the journal: a copy, outside the store, of every record but the entries and the open invites.
+//! Keeping the journal: a copy, outside the store, of every record but most entries and the open invites.
 //!
 //! A change is in it before it is applied or acknowledged, so a store that is put back can be brought up to date.
 
@@ -26,7 +26,12 @@ const ROUTINE: &[u8] = &[Meta::KIND, Node::KIND, crate::nodes::FirstUse::KIND, s
 pub(super) const SECRET: &[u8] = &[SealedKey::KIND, crate::migrations::StoredSecret::KIND];
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// What a journal that was begun now would hold. The entries that name invited nodes count as part of those nodes.
+/// An entry that names an invited node counts as part of that node, and an admin entry as a role.
+fn is_kept(entry: &Entry) -> bool {
+    entry.admin || is_token_alias(entry)
+}
+
+/// What a journal that was begun now would hold.
 pub fn mirror_of(store: &mut Store, state: &RwLock<State>) -> anyhow::Result<Mirror> {
     let mut mirror = Mirror { unix_millis: clock::now().unix_millis, ..Mirror::default() };
     let position = store.load_except(&LEFT_OUT, |kind, key, value| {
@@ -36,8 +41,9 @@ pub fn mirror_of(store: &mut Store, state: &RwLock<State>) -> anyhow::Result<Mir
     let state = state.read();
     ensure!(position.revision >= state.revision, "the store has gone back");
     let nodes = state.nodes.all().map(|node| &node.id).chain(state.tokens.values().map(|token| &token.node_id));
-    for alias in nodes.flat_map(|node| state.entries.children(node, None)).filter(|entry| is_token_alias(entry)) {
-        mirror.records.insert((Entry::KIND, alias.id.clone()), alias.clone().into_record().encode());
+    let of_nodes = nodes.flat_map(|node| state.entries.children(node, None));
+    for entry in of_nodes.chain(state.entries.admins()).filter(|entry| is_kept(entry)) {
+        mirror.records.insert((Entry::KIND, entry.id.clone()), entry.clone().into_record().encode());
     }
     Ok(Mirror { revision: position.revision, ..mirror })
 }
@@ -46,7 +52,8 @@ pub(super) struct Keeper {
     path: PathBuf,
     /// `None` until it has been written anew, after a failure too.
     journal: Option<Journal>,
-    aliases: HashSet<Arc<str>>,
+    /// The IDs of those that it holds.
+    entries: HashSet<Arc<str>>,
     /// Those that the file has. Only a change to one of these leaves an old value in it.
     secrets: HashSet<(u8, Arc<str>)>,
     holds_old_secret: bool,
@@ -61,7 +68,7 @@ impl Keeper {
         Self {
             path,
             journal: None,
-            aliases: HashSet::new(),
+            entries: HashSet::new(),
             secrets: HashSet::new(),
             holds_old_secret: false,
             marked: 0,
@@ -87,11 +94,11 @@ impl Keeper {
         let mut kept = Vec::new();
         for change @ Change { kind, key, record } in changes {
             let value = match record {
-                Some(Record::Entry(entry)) if is_token_alias(entry) => {
-                    self.aliases.insert(key.clone());
+                Some(Record::Entry(entry)) if is_kept(entry) => {
+                    self.entries.insert(key.clone());
                     record.as_ref()
                 }
-                _ if *kind == Entry::KIND && self.aliases.remove(key) => None,
+                _ if *kind == Entry::KIND && self.entries.remove(key) => None,
                 _ if LEFT_OUT.contains(kind) => continue,
                 _ => change.record.as_ref(),
             };
@@ -118,9 +125,9 @@ impl Keeper {
             return;
         }
         let outcome = mirror_of(store, state).and_then(|mirror| {
-            let aliases = mirror.records.keys().filter(|(kind, _)| *kind == Entry::KIND).map(|(_, id)| id.clone());
+            let entries = mirror.records.keys().filter(|(kind, _)| *kind == Entry::KIND).map(|(_, id)| id.clone());
             // The file may have been replaced even if this fails.
-            (self.journal, self.aliases) = (None, aliases.collect());
+            (self.journal, self.entries) = (None, entries.collect());
             self.secrets = mirror.records.keys().filter(|(kind, _)| SECRET.contains(kind)).cloned().collect();
             files::replace(&self.path, 0o600, |file| Ok(Journal::begin(file.try_clone()?, &mirror)?))
         });

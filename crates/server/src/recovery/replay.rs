@@ -9,7 +9,7 @@ use tonic::Status;
 
 use crate::{
     log::{Lineage, Log, Write},
-    state::{Change, JoinToken, Meta, Node, Record, State, Stored},
+    state::{Change, JoinToken, Meta, Node, Record, State, Stored, is_token_alias},
 };
 
 /// More than can have joined unrecorded, so that no node's number is given twice.
@@ -21,8 +21,9 @@ fn difference(held: &Mirror, wanted: &Mirror) -> anyhow::Result<Vec<Change>> {
     let mut changes: Vec<_> = gone.map(|(kind, key)| Change { kind: *kind, key: key.clone(), record: None }).collect();
     for (name @ (kind, key), value) in wanted.records.iter().filter(|((kind, _), _)| *kind != Lineage::KIND) {
         let record = Record::decode(*kind, key, value)?;
-        let has_no_node =
-            |alias: &Arc<Entry>| !wanted.records.contains_key(&(Node::KIND, alias.parent.as_str().into()));
+        let has_no_node = |entry: &Arc<Entry>| {
+            is_token_alias(entry) && !wanted.records.contains_key(&(Node::KIND, entry.parent.as_str().into()))
+        };
         if Entry::from_record(&record).is_some_and(has_no_node) {
             changes.push(Change { kind: *kind, key: key.clone(), record: None });
         } else if held.records.get(name) != Some(value) {

@@ -93,8 +93,8 @@ pub async fn restore(
     let journal = newest_journal(&settings.journal, &other_journals, &lineage)?;
     ensure!(
         journal.is_some() || without_journal,
-        "there is no journal at {}, so revocations, bans and key changes since the backup would be undone. Name a \
-         replica's with --other-journal, or accept that with --without-journal",
+        "there is no journal at {}, so revocations, bans and key changes since the backup would be undone, as would \
+         changes to roles and approvals. Name a replica's with --other-journal, or accept that with --without-journal",
         settings.journal.display()
     );
 
