@@ -8,7 +8,7 @@ use tonic::Status;
 
 use crate::{
     log::Write,
-    nodes::token_in,
+    nodes::{token_in, without_tokens},
     state::{JoinToken, State, Stored},
 };
 
@@ -39,8 +39,7 @@ fn store(write: &mut Write<'_>, action: &'static str, entry: Entry) -> Arc<Entry
     if token_in(&entry.parent).is_none_or(|key| write.get::<JoinToken>(&key).is_none()) {
         return write.put_audited(action, entry.spiffe_id.clone(), entry);
     }
-    let parent = SpiffeId::from_parts(write.domain().as_str(), "/spire/agent/join_token/not-shown");
-    let parent = parent.unwrap_or_else(|_| write.domain().id());
+    let parent = without_tokens(entry.parent.as_str()).parse::<SpiffeId>().unwrap_or_else(|_| write.domain().id());
     let selectors = entry.selectors.iter().filter(|one| !one.as_str().contains(entry.parent.as_str())).cloned();
     let shown = Entry { parent, selectors: selectors.collect(), ..entry.clone() };
     write.audit(action, &entry.spiffe_id, Arc::new(shown).into_record().encode());
@@ -58,8 +57,8 @@ pub fn create(write: &mut Write<'_>, entry: Entry) -> Result<Creation, Status> {
     check(write, &entry)?;
     check_rights(write, None, Some(&entry))?;
     if let Some(similar) = write.similar(&entry) {
-        // The caller is shown it.
-        check_rights(write, Some(&similar), None)?;
+        // The caller is shown it, and knows its parent already.
+        check_rights(write, None, Some(&similar))?;
         return Ok(Creation::Similar(similar));
     }
     let entry = as_new(write, entry);

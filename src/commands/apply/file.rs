@@ -139,7 +139,7 @@ struct Entry {
     /// What a process must have, all of it, such as `unix:uid:1000`
     selectors: Vec<Selector>,
     /// A name for the entry itself [default: a new one, or that of the entry with this ID, parent and selectors]
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     entry_id: String,
     /// The foreign domains whose bundles the workload gets
     #[serde(default, skip_serializing_if = "is_default")]

@@ -1,7 +1,10 @@
 //! Changes that wait for a second identity.
 
 use bonafide_proto::{
-    spire::bundle::{AppendBundleRequest, bundle_client::BundleClient},
+    spire::{
+        bundle::{AppendBundleRequest, bundle_client::BundleClient},
+        entry::{BatchDeleteEntryRequest, entry_client::EntryClient},
+    },
     v1::{self, approvals_client::ApprovalsClient, importer_client::ImporterClient},
 };
 use prost::Message;
@@ -64,6 +67,7 @@ async fn a_change_waits_shows_its_diff_and_is_applied_by_another_who_could_make_
     assert_eq!(column(&world.by("/bob", "proposal list").json().await, "summary"), ["create entry /web"]);
     let shown = world.by("/bob", &format!("proposal show {id}")).ok().await;
     assert!(shown.contains(r#"+ hint = "shown""#) && shown.contains("waiting"), "{shown}");
+    assert!(!shown.contains("entry_id"), "{shown}");
     assert_eq!(world.by("/team", "proposal list").json().await, json!([]));
     world.refuses("/team", &format!("proposal show {id}"), "no open proposal").await;
     world.refuses("/team", &format!("proposal reject {id}"), "your roles don't cover").await;
@@ -191,6 +195,69 @@ async fn a_proposer_has_no_way_to_a_second_identity_without_approval() {
 }
 
 #[tokio::test]
+async fn no_dry_run_update_proposal_or_refusal_shows_an_open_join_token() {
+    let world = two_admins().await;
+    let node = "/spire/agent/join_token/open-secret";
+    simulated::spire_token(&world.server, "open-secret", 600).await.unwrap();
+    let entry = world.entry("/pay/web", node, "").await;
+    let declared = "[[entry]]\nid = '~/a'\nparent = '~/cluster'\nselectors = ['test:x']\n";
+    let prune = format!("apply --dry-run --prune -f {}", world.file("pruning", declared));
+    assert!(world.local(&prune).ok().await.contains("open-secret"));
+    let pruned = world.by("/alice", &prune).ok().await;
+    assert!(!pruned.contains("open-secret"), "{pruned}");
+    let moving = world.file("moving", &format!("{declared}entry_id = '{entry}'"));
+    world.refuses("/alice", &format!("apply --dry-run -f {moving}"), "the join token of its parent is open").await;
+    let request = BatchDeleteEntryRequest { ids: vec![entry] };
+    let deleted = EntryClient::new(world.channel("/alice").await).batch_delete_entry(request).await.unwrap();
+    assert_eq!(deleted.get_ref().results[0].status.as_ref().unwrap().code, Code::PermissionDenied as i32);
+
+    for (path, verb) in [("/approved", "approve"), ("/rejected", "reject")] {
+        let id = world.propose("/alice", &create(path, node, "")).await;
+        assert!(world.local(&format!("proposal show {id}")).ok().await.contains("open-secret"));
+        for verb in ["show", verb] {
+            let shown = world.by("/bob", &format!("proposal {verb} {id}")).ok().await;
+            assert!(shown.contains("join_token/not-shown") && !shown.contains("open-secret"), "{shown}");
+        }
+    }
+    assert_eq!(column(&world.local("entry list --id ~/approved").json().await, "parent"), [node]);
+
+    world.refuses("/team", &create("/pay/db", node, ""), "the parent").await;
+    let trail = async || world.local("audit --output json").ok().await;
+    eventually("the refusal is recorded", async || trail().await.contains("cover the parent")).await;
+    assert!(!trail().await.contains("open-secret"));
+}
+
+#[tokio::test]
+async fn a_restore_brings_back_no_role_and_no_approval_and_keeps_the_requirement() {
+    let admin = "admin --unlimited";
+    let mut world = World::start(&[("/alice", admin), ("/bob", admin), ("/gone", admin)]).await;
+    let deleted = world.entry("/deleted", "/cluster", "--admin").await;
+    world.entry("/kept", "/cluster", "--admin").await;
+    let backup = world.server.dir().join("backup");
+    world.local("backup").arg(&backup).ok().await;
+
+    world.local("role withdraw admin --id ~/gone").ok().await;
+    world.local(&format!("entry delete {deleted}")).ok().await;
+    world.local("approvals require").ok().await;
+    let invite = "node invite --id ~/new";
+    world.approve(&world.propose("/alice", invite).await).await;
+    world.by("/alice", invite).ok().await;
+    let waiting = world.propose("/alice", &create("/web", "/cluster", "")).await;
+    world.server.kill();
+    std::fs::remove_dir_all(world.server.data_dir().join("store")).unwrap();
+    bonafide("restore --data-dir").arg(world.server.data_dir()).arg(&backup).ok().await;
+    world.server.restart().await;
+
+    let mut holders = column(&world.local("role list").json().await, "id");
+    holders.sort();
+    assert_eq!(holders, ["/alice", "/bob", "/kept", "/pay/flagged"]);
+    world.refuses("/gone", "entry list", "holds no role").await;
+    world.propose("/alice", invite).await;
+    world.approve(&waiting).await;
+    assert!(world.has_entry("/web").await);
+}
+
+#[tokio::test]
 async fn a_proposal_is_judged_again_when_it_is_applied_and_expires() {
     let world = two_admins().await;
     let entry = world.entry("/pay/web", "/cluster", "").await;
@@ -245,4 +312,7 @@ async fn a_spire_client_is_told_its_proposal_and_proposals_are_bounded() {
     }
     assert_eq!(simulated::code(simulated::create(&alice, one(100)).await), Code::ResourceExhausted);
     proposal_in(simulated::create(&bob, one(100)).await);
+    for words in ["revoke id ~/bob", "rotate x509 --emergency --skip-prompt"] {
+        world.by("/alice", words).ok().await;
+    }
 }

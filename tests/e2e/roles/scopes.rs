@@ -105,6 +105,14 @@ async fn a_limited_viewer_sees_counts_and_pages_only_its_own() {
     }
     assert_eq!(sizes, [2, 2]);
 
+    let slow = world.server.agent("/slow").await;
+    slow.pause().await;
+    world.local("rotate jwt --skip-prompt").ok().await;
+    assert!(world.by("/auditor", "rotate status").ok().await.contains("/spire/agent/"));
+    let waits = world.by("/viewer", "rotate status").ok().await;
+    assert!(waits.contains("nodes, whose names") && !waits.contains("/spire/agent/"), "{waits}");
+    slow.resume();
+
     // SPIRE's API puts a join token in its node's ID, where reading it would be as good as being invited.
     spire_token(&world.server, "open-secret", 600).await.unwrap();
     world.entry("/pay/d", "/spire/agent/join_token/open-secret", "").await;

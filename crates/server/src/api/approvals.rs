@@ -2,7 +2,8 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use bonafide_proto::v1::{self, approvals_server::Approvals};
+use bonafide_core::SpiffeId;
+use bonafide_proto::v1::{self, approvals_server::Approvals, declaration::Item};
 use bonafide_tls::clock;
 use tonic::Request;
 
@@ -10,6 +11,7 @@ use super::{Api, Reply, reply};
 use crate::{
     access::Caller,
     approvals::{self, Proposal},
+    nodes::without_tokens,
     roles::{Holders, Review},
     state::State,
 };
@@ -24,6 +26,20 @@ impl Api {
         let state = self.log.state();
         let mut review = Review::new(caller.rights().clone(), self.holders(&state));
         caller.admin().is_ok_and(|actor| approvals::is_visible(&mut review, &actor, proposal))
+    }
+
+    /// Being able to approve one entry of a node must not be enough to join as that node.
+    fn show_to(&self, caller: &Caller, mut proposal: v1::Proposal) -> Reply<v1::Proposal> {
+        let state = self.log.state();
+        for side in proposal.changes.iter_mut().flat_map(|one| [&mut one.before, &mut one.after]).flatten() {
+            if let Some(Item::Entry(entry)) = side.declaration.as_mut().and_then(|one| one.item.as_mut())
+                && entry.parent.parse::<SpiffeId>().is_ok_and(|parent| caller.rights().hides_parent(&state, &parent))
+            {
+                entry.parent = without_tokens(&entry.parent);
+                entry.selectors.iter_mut().for_each(|selector| *selector = without_tokens(selector));
+            }
+        }
+        reply(proposal)
     }
 
     /// What would make the requirement weaker or more awkward than it seems.
@@ -60,8 +76,9 @@ impl Approvals for Api {
     async fn get_proposal(&self, request: Request<v1::ProposalName>) -> Reply<v1::Proposal> {
         self.log.catch_up().await?;
         let proposal = self.log.state().approvals.find(&request.get_ref().id, clock::now().unix())?.clone();
-        if self.may_see(Caller::of(&request)?, &proposal) {
-            reply(proposal.shown.clone())
+        let caller = Caller::of(&request)?;
+        if self.may_see(caller, &proposal) {
+            self.show_to(caller, proposal.shown.clone())
         } else {
             Err(approvals::not_found())
         }
@@ -72,11 +89,12 @@ impl Approvals for Api {
         let (actor, peer, id) = (caller.admin()?, caller.connection.peer(), request.get_ref().id.clone());
         let write =
             self.log.write_alone(actor, move |write, state| approvals::approve(write, state, &id, peer.as_ref()));
-        reply(write.await?)
+        self.show_to(caller, write.await?)
     }
 
     async fn reject_proposal(&self, request: Request<v1::ProposalName>) -> Reply<v1::Proposal> {
-        let (actor, id) = (Caller::of(&request)?.admin()?, request.into_inner().id);
-        reply(self.log.write_alone(actor, move |write, state| approvals::reject(write, state, &id)).await?)
+        let (caller, id) = (Caller::of(&request)?, request.get_ref().id.clone());
+        let write = self.log.write_alone(caller.admin()?, move |write, state| approvals::reject(write, state, &id));
+        self.show_to(caller, write.await?)
     }
 }

@@ -11,6 +11,7 @@ use tonic::{Code, Request};
 use super::{Api, Reply, reply};
 use crate::{
     access::Caller,
+    roles::Role,
     rotation::{KeyRing, Order, PURPOSES, ring_of},
 };
 
@@ -47,8 +48,15 @@ impl Rotator for Api {
         reply(self.key_status(purpose)?)
     }
 
-    async fn get_rotations(&self, _: Request<v1::GetRotationsRequest>) -> Reply<v1::Rotations> {
-        reply(self.rotation_status()?)
+    async fn get_rotations(&self, request: Request<v1::GetRotationsRequest>) -> Reply<v1::Rotations> {
+        let mut status = self.rotation_status()?;
+        if !Caller::of(&request)?.rights().has_whole(Role::Viewer) {
+            let waits = status.keys.iter_mut().flat_map(|key| &mut key.rotation).flat_map(|one| &mut one.waits);
+            for wait in waits.filter(|wait| wait.what.contains("spiffe://")) {
+                wait.what = "nodes, whose names only a viewer without limits is shown".into();
+            }
+        }
+        reply(status)
     }
 
     async fn hold_maintenance(&self, request: Request<v1::Maintenance>) -> Reply<v1::MaintenanceResponse> {

@@ -20,6 +20,7 @@ use crate::{
     Context,
     access::{Connection, Listed},
     log::{SERVER_ACTOR, Write},
+    nodes::without_tokens,
 };
 
 const WINDOW: Duration = Duration::from_mins(1);
@@ -39,7 +40,7 @@ pub struct Refusal {
 
 impl Refusal {
     fn of_status(actor: Arc<str>, action: &'static str, subject: &str, status: &Status) -> Self {
-        let reason: String = status.message().chars().take(MAX_REASON_CHARACTERS).collect();
+        let reason: String = without_tokens(status.message()).chars().take(MAX_REASON_CHARACTERS).collect();
         Self {
             actor,
             action,

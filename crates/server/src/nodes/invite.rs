@@ -17,10 +17,20 @@ use crate::{
 };
 
 const MAX_TOKEN_BYTES: usize = 255;
+const TOKEN_PATH: &str = "/spire/agent/join_token/";
 
 /// SPIRE's API makes a join token part of its node's ID. This is the key that such a token is stored under.
 pub fn token_in(node: &SpiffeId) -> Option<String> {
-    node.path().strip_prefix("/spire/agent/join_token/").map(|token| Fingerprint::of(token.as_bytes()).to_string())
+    node.path().strip_prefix(TOKEN_PATH).map(|token| Fingerprint::of(token.as_bytes()).to_string())
+}
+
+/// `text`, less the part of each such ID in it that may be a token.
+pub fn without_tokens(text: &str) -> String {
+    let is_of_path = |one: char| one.is_ascii_alphanumeric() || "._-/".contains(one);
+    let mut parts = text.split(TOKEN_PATH);
+    let mut shown = parts.next().unwrap_or_default().to_owned();
+    parts.for_each(|part| shown.extend([TOKEN_PATH, "not-shown", part.trim_start_matches(is_of_path)]));
+    shown
 }
 
 /// Stores a token for the node `/spire/agent/join_token/NAME`, and the entry that gives that node its alias.
@@ -31,7 +41,7 @@ pub fn create_token(
     alias: Option<SpiffeId>,
     ttl: u32,
 ) -> Result<Arc<JoinToken>, Status> {
-    let node_id = SpiffeId::from_parts(write.domain().as_str(), &format!("/spire/agent/join_token/{name}"));
+    let node_id = SpiffeId::from_parts(write.domain().as_str(), &format!("{TOKEN_PATH}{name}"));
     let node_id = node_id.ok().filter(|_| name.len() <= MAX_TOKEN_BYTES).ok_or_else(|| {
         Invalid::new("token", format!("it is at most {MAX_TOKEN_BYTES} letters, digits, dots, dashes or underscores"))
     })?;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use attestors::{AttestorOptions, Attestors};
 use bonafide_core::{Entry, SpiffeId, Target};
 pub use first_use::{FirstUse, reopen};
-pub use invite::{create_token, token_in};
+pub use invite::{create_token, token_in, without_tokens};
 pub use join::{Applicant, Evidence, checked_version, next_node_number};
 use tonic::Status;
 

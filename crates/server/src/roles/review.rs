@@ -67,6 +67,10 @@ impl<'a> Review<'a> {
 
     /// One may change or delete only an entry that one could have created.
     pub fn check_entry(&mut self, old: Option<&Entry>, new: Option<&Entry>) -> Result<(), Status> {
+        // The answer to an update, a dry run or a prune shows the old entry.
+        if let Some(old) = old.filter(|old| self.rights.hides_parent(self.holders.state, &old.parent)) {
+            return Err(refusal(format!("entry {} while the join token of its parent is open", old.id)));
+        }
         if self.rights.is_everything() { Ok(()) } else { self.entry_change(old, new).map_err(refusal) }
     }
 

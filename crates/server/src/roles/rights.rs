@@ -101,7 +101,12 @@ impl Rights {
     }
 
     pub fn sees_entry(&self, state: &State, entry: &Entry) -> bool {
-        self.may_take_any_node(state) || (self.sees_id(&entry.spiffe_id) && !shows_join_token(state, entry))
+        self.may_take_any_node(state) || (self.sees_id(&entry.spiffe_id) && !holds_open_token(state, &entry.parent))
+    }
+
+    /// Whether an entry's parent must be kept from this caller.
+    pub fn hides_parent(&self, state: &State, parent: &SpiffeId) -> bool {
+        !self.may_take_any_node(state) && holds_open_token(state, parent)
     }
 
     pub fn sees_node(&self, state: &State, node: &Node) -> bool {
@@ -130,7 +135,7 @@ impl Rights {
     }
 }
 
-/// Whoever reads such an entry's parent could join as that node.
-fn shows_join_token(state: &State, entry: &Entry) -> bool {
-    !state.tokens.is_empty() && token_in(&entry.parent).is_some_and(|key| state.tokens.contains_key(key.as_str()))
+/// Whoever reads such an ID could join as that node.
+fn holds_open_token(state: &State, node: &SpiffeId) -> bool {
+    !state.tokens.is_empty() && token_in(node).is_some_and(|key| state.tokens.contains_key(key.as_str()))
 }
