@@ -15,8 +15,8 @@ const NONCE: &str = "a poller's nonce";
 /// A server of a.test, with one stamping key of each kind and one of each that isn't.
 pub struct Origin {
     continuity: Signer,
-    bundle: Bundle,
-    statement: Statement,
+    pub bundle: Bundle,
+    pub statement: Statement,
 }
 
 impl Origin {
