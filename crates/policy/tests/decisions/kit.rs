@@ -126,11 +126,15 @@ impl Receiver {
     }
 
     /// A token for `audience` that lives a minute.
-    pub fn bearer(&self, id: &str, audience: &str) -> Peer {
+    pub fn token(&self, id: &str, audience: &str) -> String {
         let (sub, aud, attributes) = (&id.parse().unwrap(), &[audience.into()], &Attributes::new());
         let (iat, exp) = (START.unix(), after(60).unix());
         let claims = Claims { sub, aud, iat, exp, iss: None, stamp: Stamp::default(), attributes };
-        verify_jwt(&self.authority_of(sub).jwt.sign(claims).unwrap(), audience, &self.rules.trust, START).unwrap()
+        self.authority_of(sub).jwt.sign(claims).unwrap()
+    }
+
+    pub fn bearer(&self, id: &str, audience: &str) -> Peer {
+        verify_jwt(&self.token(id, audience), audience, &self.rules.trust, START).unwrap()
     }
 
     /// `permitted`, or the denial's label.

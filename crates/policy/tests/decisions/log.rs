@@ -10,13 +10,13 @@ use bonafide_policy::{Decision, DecisionLog, Denial};
 use crate::kit::*;
 
 /// An allowed high-risk call, an allowed low-risk one, and a denied one.
-fn decisions() -> [Arc<Decision>; 3] {
+pub fn decisions() -> [Arc<Decision>; 3] {
     let receiver = Receiver::new(PERMIT_ALL);
     let peer = receiver.peer(FOREIGN, &[]);
     ["Read", "List", "Delete"].map(|action| receiver.rules.decide(&peer, call(action), START))
 }
 
-fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < Duration::from_secs(45), "it never came about that {what}");
