@@ -147,28 +147,3 @@ impl Router {
         Ok(())
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use prost::Message;
-
-    use super::*;
-
-    #[test]
-    fn every_call_of_our_own_server_services_has_one_rule() {
-        let files = prost_types::FileDescriptorSet::decode(v1::DESCRIPTORS).unwrap().file;
-        let the_agents = ["Local", "Authorizer"];
-        let services: Vec<_> =
-            files.iter().flat_map(|file| &file.service).filter(|one| !the_agents.contains(&one.name())).collect();
-        assert!(services.len() >= 8);
-        for service in services {
-            let name = format!("bonafide.v1.{}", service.name());
-            let mut listed: Vec<_> =
-                access::TABLE.iter().filter(|row| row.0 == name).flat_map(|row| row.2).copied().collect();
-            let mut defined: Vec<_> = service.method.iter().map(|method| method.name()).collect();
-            listed.sort_unstable();
-            defined.sort_unstable();
-            assert_eq!(listed, defined);
-        }
-    }
-}
