@@ -323,6 +323,7 @@ def test_consoles_that_follow_each_other_on_one_port(browser: Browser, prod: Ser
         third = Console(sandbox, f"unix://{prod.socket}", port=7070)
         Visitor(browser, third).close()
         tab.goto(third.link)
+        expect(tab.get_by_role("heading", level=1)).to_have_text("Locked")
         expect(tab.get_by_role("alert")).to_contain_text("This link has been used")
         expect(tab.get_by_role("banner")).not_to_contain_text("staging.test")
 
