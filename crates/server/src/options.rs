@@ -44,7 +44,7 @@ pub struct Options {
     /// How long after its expiry a certificate stays in the ledger [default: 7d]
     #[arg(long, value_name = "T")]
     pub ledger_retention: Option<Span>,
-    /// How long records stay in the audit trail [default: 400d]
+    /// How long records stay in the audit trail [default: for ever]
     #[arg(long, value_name = "T")]
     pub audit_retention: Option<Span>,
     /// How soon a new audit record is covered by a signed checkpoint [default: 10s]
@@ -152,7 +152,7 @@ pub struct Settings {
     pub journal: PathBuf,
     pub backup: BackupOptions,
     pub ledger_retention: Duration,
-    pub audit_retention: Duration,
+    pub audit_retention: Option<Duration>,
     pub audit_checkpoint_every: Duration,
     pub broker_rate: u32,
     pub node_retention: Duration,
@@ -214,8 +214,8 @@ impl TryFrom<Options> for Settings {
         require(options.advertise.as_deref().is_none_or(is_address_list), format!("--advertise {ADDRESS_LIST}"))?;
         let node_retention = options.node_retention.map_or(Duration::from_hours(90 * 24), |span| span.0);
         require(node_retention >= ONE_SECOND, "--node-retention is at least 1s")?;
-        let audit_retention = options.audit_retention.map_or(Duration::from_hours(400 * 24), |span| span.0);
-        require(audit_retention >= ONE_SECOND, "--audit-retention is at least 1s")?;
+        let audit_retention = options.audit_retention.map(|span| span.0);
+        require(audit_retention.is_none_or(|kept| kept >= ONE_SECOND), "--audit-retention is at least 1s")?;
         let audit_checkpoint_every = options.audit_checkpoint_every.map_or(Duration::from_secs(10), |span| span.0);
         let is_sensible = (Duration::from_millis(100)..=Duration::from_hours(24)).contains(&audit_checkpoint_every);
         require(is_sensible, "--audit-checkpoint-every is from 100ms to 24h")?;

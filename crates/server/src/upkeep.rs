@@ -83,7 +83,10 @@ impl Context {
         let silence = REPLICA_RETENTION.max(2 * settings.bounds.revocation_bound);
         let retention = Retention { commits: KEPT_COMMITS, expired_before, silence };
         while self.log.errand(move |store| store.prune(retention)).await? {}
-        self.prune_trail(unix.saturating_sub(seconds(settings.audit_retention))).await
+        if let Some(kept) = settings.audit_retention {
+            self.prune_trail(unix.saturating_sub(seconds(kept))).await?;
+        }
+        Ok(())
     }
 
     /// Why this server can't serve, if it can't.
@@ -120,7 +123,7 @@ impl Context {
                 let _ =
                     self.log.write_alone(SERVER_ACTOR, move |write, state| remove_expired(write, state, unix)).await;
             }
-            let shortest = self.settings.node_retention.min(self.settings.audit_retention);
+            let shortest = self.settings.node_retention.min(self.settings.audit_retention.unwrap_or(Duration::MAX));
             if now.uptime.since(swept) >= SWEEP_INTERVAL.min(shortest) {
                 swept = now.uptime;
                 let _ = self.prune(unix).await;
