@@ -151,7 +151,7 @@ fn frame_contents(payload: &[u8]) -> Option<()> {
 fn row() -> AuditRow {
     let (actor, action, subject, detail) = ("root".into(), "node.ban".into(), "web".into(), b"{}".into());
     let row =
-        AuditRow { sequence: 1, revision: 2, unix_millis: 1500, actor, action, subject, detail, hash: Vec::new() };
+        AuditRow { sequence: 1, revision: 2, unix_millis: 1500, actor, action, subject, detail, ..AuditRow::default() };
     AuditRow { hash: row.hash_after(&[]), ..row }
 }
 
