@@ -133,6 +133,12 @@ fn words_that_only_contain_if_or_is_count_towards_no_limit() {
 }
 
 #[test]
+fn each_rule_has_the_limits_on_operators_to_itself() {
+    let rule = "permit (principal is Workload, action, resource) when { 1 < 2 };";
+    assert_eq!(Policy::parse(&rule.repeat(400)).unwrap().rules(), 400);
+}
+
+#[test]
 fn a_policy_of_3_mib_is_taken() {
     assert_eq!([0, 1].map(|over| Policy::normalize(&" ".repeat(3 * 1024 * 1024 + over)).is_ok()), [true, false]);
 }

@@ -75,7 +75,7 @@ impl Door {
             headers: headers.iter().map(|(name, value)| (*name, value.as_bytes())).collect(),
             address: "::ffff:192.0.2.1".parse().ok(),
         };
-        for _ in 0..3 {
+        for _ in 0..6 {
             match self.receiver.rules.recognize(&call("Read"), shown, START) {
                 Recognized::NoSecret => return None,
                 Recognized::Peer(peer) => return Some(self.receiver.rules.decide(&peer, call("Read"), START)),
@@ -108,13 +108,13 @@ impl Door {
         reports.into_inner()
     }
 
-    /// Reports in the background, to a server that takes all but the report with the sequence `lost`.
-    fn reporting(&self, lost: u64) -> Reports {
+    /// Reports in the background, to a server that takes all but the first report on the migration `lost`.
+    fn reporting(&self, lost: &'static str) -> Reports {
         let (tracker, trust) = (self.tracker.clone(), self.receiver.rules.trust.clone());
         let (sender, reports) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             let send = |report: Report| {
-                let is_taken = report.sequence != lost;
+                let is_taken = report.sequence > 1 || report.migration != lost;
                 sender.send(report).unwrap();
                 async move {
                     tokio::task::yield_now().await;
@@ -258,7 +258,7 @@ async fn a_change_is_reported_at_once_and_so_is_the_end_of_serving() {
     let without_secret = Migration { secret: None, version: 9, ..migration() };
     for unserved in [vec![], vec![without_secret]] {
         let mut door = Door::new(&[migration()]);
-        let mut reports = door.reporting(0);
+        let mut reports = door.reporting("");
         assert_eq!(reports.next().await, (1, 2, false));
         door.install(&[migration()]);
         reports.stay_quiet().await;
@@ -276,7 +276,7 @@ async fn the_end_of_one_migration_leaves_the_others_and_a_retired_one_reports_no
     let named = |name: &str| Migration { name: name.into(), ..migration() };
     let mut door = Door::new(&[named("gone"), named("kept"), named("retired")]);
     door.install(&[named("kept"), Migration { stage: Stage::Retired, secret: None, ..named("retired") }]);
-    let mut reports = door.reporting(0);
+    let mut reports = door.reporting("");
     assert_eq!([reports.next().await, reports.next().await], [(1, 2, true), (1, 2, false)]);
     reports.stay_quiet().await;
     assert!(door.last_reports(START).await.iter().map(|report| &report.migration).eq(["kept"]));
@@ -285,9 +285,39 @@ async fn the_end_of_one_migration_leaves_the_others_and_a_retired_one_reports_no
 #[tokio::test]
 async fn a_lost_report_is_sent_again_after_a_second() {
     let (door, start) = (Door::new(&[migration()]), std::time::Instant::now());
-    let mut reports = door.reporting(1);
+    let mut reports = door.reporting("key");
     assert_eq!([reports.next().await, reports.next().await], [(1, 2, false), (2, 2, false)]);
     assert!(start.elapsed() >= Duration::from_secs(1));
+}
+
+#[tokio::test]
+async fn a_lost_last_report_is_kept_when_another_migrations_arrives() {
+    let mut door = Door::new(&[migration(), Migration { name: "other".into(), ..migration() }]);
+    door.install(&[]);
+    let mut reports = door.reporting("key");
+    assert_eq!(
+        [reports.next().await, reports.next().await, reports.next().await],
+        [(1, 2, true), (1, 2, true), (2, 2, true)]
+    );
+}
+
+#[test]
+fn wrong_guesses_are_remembered_and_past_their_credit_get_a_fifth_of_the_time() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().max_blocking_threads(1).build().unwrap();
+    runtime.block_on(async {
+        let (door, start) = (Door::new(&[migration()]), std::time::Instant::now());
+        let first = || Shown { headers: vec![("x-key", b"first")], address: None };
+        // The first hash takes 2.7 seconds, since its one thread is taken. That is charged as 13.5, with 10 of credit.
+        let (release, taken) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || taken.recv());
+        assert!(matches!(door.receiver.rules.recognize(&call("Read"), first, START), Recognized::Unchecked(_)));
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        tokio::time::sleep(Duration::from_millis(2700)).await;
+        drop(release);
+        assert_eq!(door.reason(&[("x-key", "second")]).await, "wrong_secret");
+        assert!(start.elapsed() >= Duration::from_millis(3400));
+        assert!(matches!(door.receiver.rules.recognize(&call("Read"), first, START), Recognized::Refused(_)));
+    });
 }
 
 #[tokio::test]
@@ -303,7 +333,7 @@ async fn a_probe_is_reported_often_until_it_is_revoked() {
     let probe = Probe { token: door.receiver.token(LEGACY, DRILL_AUDIENCE), secret: secret(LEGACY, 2) };
     let drilling = [Migration { probe: Some(probe), ..migration() }];
     door.install(&drilling);
-    let mut reports = door.reporting(0);
+    let mut reports = door.reporting("");
     assert_eq!([reports.next().await, reports.next().await], [(1, 2, false), (2, 2, false)]);
     assert_eq!(door.last_reports(START).await[0].probe, ["accepted", "accepted"]);
 
