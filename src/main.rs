@@ -2,16 +2,16 @@
 
 #[cfg(feature = "full")]
 mod commands;
-mod manual;
 #[cfg_attr(not(feature = "full"), allow(dead_code, reason = "some forms are only for the admin commands"))]
+mod exit;
+mod manual;
 mod output;
 mod spire_habits;
 mod startup;
 #[cfg_attr(not(feature = "full"), allow(dead_code, reason = "the admin commands share parts of it"))]
 mod workload;
 
-use std::process::ExitCode;
-
+use crate::exit::ExitCode;
 use bonafide_runtime::config::Usage;
 use clap::{CommandFactory, Parser};
 use workload::{exec, explain, proxy, svid};
@@ -83,8 +83,8 @@ fn parse_arguments() -> Command {
     })
 }
 
-fn main() -> ExitCode {
-    parse_arguments().run_to_end().unwrap_or_else(|error| {
+fn main() {
+    let code = parse_arguments().run_to_end().unwrap_or_else(|error| {
         let message = match error.downcast_ref::<tonic::Status>() {
             Some(status) if error.chain().next().is_some_and(<dyn std::error::Error>::is::<tonic::Status>) => {
                 status.message().into()
@@ -92,8 +92,9 @@ fn main() -> ExitCode {
             _ => format!("{error:#}"),
         };
         message.lines().for_each(|line| eprintln!("error: {}", output::printable(line)));
-        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
-    })
+        if error.is::<Usage>() { ExitCode::USAGE } else { ExitCode::FAILURE }
+    });
+    code.exit()
 }
 
 #[cfg(test)]

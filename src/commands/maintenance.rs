@@ -1,6 +1,6 @@
 //! `bonafide maintenance`: runs a command under a lease that holds off rotations.
 
-use std::{ffi::OsString, path::Path, process::ExitCode, time::Duration};
+use std::{ffi::OsString, path::Path, time::Duration};
 
 use anyhow::Context;
 use bonafide_proto::v1::{Maintenance, rotator_client::RotatorClient};
@@ -10,6 +10,7 @@ use super::{
     admin::{ServerArgs, whole_seconds},
     exec,
 };
+use crate::exit::ExitCode;
 use crate::output::printable;
 
 /// How often a lease is renewed within its lifetime, so that one lost renewal does no harm.

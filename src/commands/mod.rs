@@ -28,8 +28,7 @@ mod rotation_poll;
 mod selector_notes;
 pub mod status;
 
-use std::process::ExitCode;
-
+use crate::exit::ExitCode;
 use crate::workload::{endpoint, exec};
 
 #[derive(clap::Subcommand)]

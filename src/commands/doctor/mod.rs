@@ -3,8 +3,6 @@
 mod agent;
 mod server;
 
-use std::process::ExitCode;
-
 use anyhow::ensure;
 use bonafide_runtime::{
     checkup::{Checkup, Finding, Level},
@@ -14,6 +12,7 @@ use bonafide_workload::{Address, Client, ENDPOINT_VARIABLE};
 use serde_json::json;
 
 use super::{admin::ServerArgs, endpoint::Endpoint};
+use crate::exit::ExitCode;
 use crate::output::{Output, printable};
 
 #[derive(clap::Args)]

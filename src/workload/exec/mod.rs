@@ -12,7 +12,7 @@ use std::{
     io::{ErrorKind, Write},
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
-    process::{ExitCode, ExitStatus},
+    process::ExitStatus,
     time::{Duration, Instant},
 };
 
@@ -29,6 +29,7 @@ use tokio::{
 
 use self::{contents::Contents, credentials::Credentials, directory::Directory, guard::Guard, linux::Caught};
 use super::endpoint::{Choice, Endpoint, advise};
+use crate::exit::ExitCode;
 
 /// Timers don't see a suspend or a step of the wall clock, so lifetimes are looked at this often.
 const TICK: Duration = Duration::from_secs(1);
@@ -114,12 +115,12 @@ fn spawn(command: &mut Command) -> Result<Child, ExitCode> {
     command.spawn().map_err(|error| {
         eprintln!("bonafide: can't run {:?}: {error}", command.as_std().get_program());
         // As shells have it.
-        ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+        ExitCode(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
     })
 }
 
 fn code_for(status: ExitStatus) -> ExitCode {
-    status.signal().map_or_else(|| ExitCode::from(status.code().unwrap_or(1) as u8), code_for_signal)
+    status.signal().map_or_else(|| ExitCode(status.code().unwrap_or(1) as u8), code_for_signal)
 }
 
 async fn wait_for_identity(client: &Client, args: &Args) -> Result<Credentials, Error> {
@@ -144,7 +145,7 @@ async fn fatal_signal(signals: &mut Receiver<Caught>) -> Signal {
 }
 
 fn code_for_signal(number: i32) -> ExitCode {
-    ExitCode::from((128 + number) as u8)
+    ExitCode((128 + number) as u8)
 }
 
 fn command(args: &Args, current: &Path) -> anyhow::Result<Command> {
