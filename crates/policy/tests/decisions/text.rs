@@ -88,7 +88,7 @@ fn each_depth_limit_takes_what_is_just_under_it_and_refuses_what_is_over() {
 fn signs_in_strings_and_comments_neither_count_nor_hide() {
     let signs = "(.".repeat(2000);
     Policy::validate(&format!("// {signs}\n{}", when(&format!(r#"principal.path == "\"{signs}""#)))).unwrap();
-    for disguise in ["// \"\n", "// \"\r", r#""\\" == "" || "#, r#""//" == "" || "#] {
+    for disguise in ["1 / ", "// \"\n", "// \"\r", r#""\\" == "" || "#, r#""//" == "" || "#] {
         let error = error_of(&when(&format!("{disguise}{}true{}", "(".repeat(40), ")".repeat(40))));
         assert!(error.contains("nests at most"), "{disguise:?}: {error}");
     }
