@@ -16,6 +16,18 @@ fn named(label: &str) -> Vec<Attribute> {
     vec![Attribute::Class(ObjectClass::SECRET_KEY), Attribute::KeyType(KeyType::AES), Attribute::Label(label.into())]
 }
 
+/// The nonce, and then what `encrypt` made with it. Some modules write their own nonce over ours, and CloudHSM's does
+/// so only over zeros.
+fn with_nonce(encrypt: impl Fn(&mut [u8]) -> anyhow::Result<Vec<u8>>) -> anyhow::Result<Vec<u8>> {
+    let mut nonce = bonafide_runtime::random::<NONCE_BYTES>()?;
+    let encrypted = encrypt(&mut nonce[..]).or_else(|refusal| {
+        nonce = [0; NONCE_BYTES];
+        // A module that left the zeros would use them each time.
+        encrypt(&mut nonce[..]).ok().filter(|_| nonce != [0; NONCE_BYTES]).ok_or(refusal)
+    })?;
+    Ok([&nonce[..], &encrypted].concat())
+}
+
 impl Token {
     /// Makes the AES key if there is none with this label.
     pub(crate) fn wrap(&self, label: String, domain: String, plain: Zeroizing<String>) -> anyhow::Result<Vec<u8>> {
@@ -36,11 +48,10 @@ impl Token {
                     session.generate_key(&Mechanism::AesKeyGen, &template)?
                 }
             };
-            // Some modules choose the nonce themselves, and write it here.
-            let mut nonce = bonafide_runtime::random::<NONCE_BYTES>()?;
-            let mechanism = Mechanism::AesGcm(GcmParams::new(&mut nonce, domain.as_bytes(), TAG_BITS.into())?);
-            let encrypted = session.encrypt(&mechanism, key, plain.as_bytes())?;
-            Ok([&nonce[..], &encrypted].concat())
+            with_nonce(|nonce| {
+                let mechanism = Mechanism::AesGcm(GcmParams::new(nonce, domain.as_bytes(), TAG_BITS.into())?);
+                Ok(session.encrypt(&mechanism, key, plain.as_bytes())?)
+            })
         })
     }
 
@@ -59,5 +70,23 @@ impl Token {
             }
             Err(failure)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_module_may_insist_on_its_own_nonce_but_never_on_zeros() {
+        let wrapped = |chosen: u8| {
+            with_nonce(|nonce| {
+                anyhow::ensure!(nonce.iter().all(|byte| *byte == 0), "the nonce is not blank");
+                nonce.fill(chosen);
+                Ok(vec![chosen])
+            })
+        };
+        assert_eq!(wrapped(7).unwrap(), [7; NONCE_BYTES + 1]);
+        assert_eq!(wrapped(0).unwrap_err().to_string(), "the nonce is not blank");
     }
 }
