@@ -65,6 +65,25 @@ def test_a_machine_joins_by_its_endorsement_key_and_again_without_its_disk(sandb
     assert tpm.tool("getcap", "handles-transient") + tpm.tool("getcap", "handles-loaded-session") == ""
 
 
+def store(tpm: Tpm, index: int, content: bytes) -> None:
+    file = tpm.directory / "stored"
+    file.write_bytes(content)
+    tpm.tool("nvdefine", hex(index), "-C", "o", "-s", len(content), "-a", "ownerwrite|authread|no_da")
+    tpm.tool("nvwrite", hex(index), "-C", "o", "-i", file)
+
+
+def test_a_ca_that_only_the_tpm_holds_leads_to_its_manufacturer(sandbox: Sandbox, tpm: Tpm) -> None:
+    (root, key), issuer = pki.issue(sandbox, "chips", "p256"), sandbox.directory / "issuer.der"
+    signed: list[Word] = ["-CA", root, "-CAkey", key, "-outform", "DER", "-out", issuer]
+    sandbox.run("openssl", "x509", "-in", tpm.manufacturer, *signed)
+    tpm.manufacturer = root
+    server = serve(tpm, "tpm")
+    assert "not of an allowed manufacturer" in by_key(server, tpm.socket).refusal()
+    store(tpm, 0x1C00100, issuer.read_bytes()[:200])
+    store(tpm, 0x1C00101, issuer.read_bytes()[200:] + bytes(8))
+    assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{key_hash(tpm)}"]
+
+
 def test_only_an_allowed_tpm_that_holds_both_keys_joins(sandbox: Sandbox, tpm: Tpm) -> None:
     server = serve(tpm, "tpm")
     with closing(FaultyTpm(tpm)) as faulty:

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{Read, Write},
+    ops::Range,
     os::{
         fd::OwnedFd,
         unix::{fs::FileTypeExt, net::UnixStream},
@@ -21,6 +22,8 @@ use super::{
 
 /// Where the manufacturer puts the RSA endorsement key's certificate.
 const ENDORSEMENT_CERTIFICATE: TpmHandle = TpmHandle::new(0x01c0_0002);
+/// Where it may put the CAs above that certificate. One that doesn't fit goes on in the next index.
+const ENDORSEMENT_ISSUERS: Range<u32> = 0x01c0_0100..0x01c0_0108;
 /// Where that key is often kept, which saves the seconds that it takes to derive.
 const KEPT_ENDORSEMENT_KEY: TpmHandle = TpmHandle::new(0x8101_0001);
 /// Every TPM reads this much at once.
@@ -166,18 +169,25 @@ impl Device {
         Ok(Loaded { handle: made.handles[0], area: encode(&made.out_public.inner)? })
     }
 
-    /// It may have padding after it.
-    pub fn endorsement_certificate(&mut self) -> anyhow::Result<Vec<u8>> {
-        let index: TpmNvReadPublicResponse = self
-            .call(&TpmNvReadPublicCommand { handles: [ENDORSEMENT_CERTIFICATE] }, &[])
-            .context("the TPM holds no certificate for an RSA endorsement key")?;
-        let (length, mut bytes) = (index.nv_public.inner.data_size.value(), Vec::new());
+    fn stored(&mut self, index: TpmHandle) -> anyhow::Result<Vec<u8>> {
+        let about: TpmNvReadPublicResponse = self.call(&TpmNvReadPublicCommand { handles: [index] }, &[])?;
+        let (length, mut bytes) = (about.nv_public.inner.data_size.value(), Vec::new());
         for offset in (0..length).step_by(NV_CHUNK.into()) {
             let (size, offset) = (NV_CHUNK.min(length - offset).into(), offset.into());
-            let command = TpmNvReadCommand { handles: [ENDORSEMENT_CERTIFICATE; 2], size, offset };
+            let command = TpmNvReadCommand { handles: [index; 2], size, offset };
             bytes.extend_from_slice(&self.call::<TpmNvReadResponse>(&command, &[password(&[])?])?.data);
         }
         Ok(bytes)
+    }
+
+    /// It may have padding after it.
+    pub fn endorsement_certificate(&mut self) -> anyhow::Result<Vec<u8>> {
+        self.stored(ENDORSEMENT_CERTIFICATE).context("the TPM holds no certificate for an RSA endorsement key")
+    }
+
+    /// Certificates in DER, one after another. Most TPMs hold none.
+    pub fn endorsement_issuers(&mut self) -> Vec<u8> {
+        ENDORSEMENT_ISSUERS.map_while(|index| self.stored(TpmHandle::new(index)).ok()).flatten().collect()
     }
 
     pub fn endorsement_key(&mut self) -> anyhow::Result<Loaded> {

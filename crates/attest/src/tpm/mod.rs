@@ -23,6 +23,9 @@ pub const DEVID_NAME: &str = "tpm_devid";
 struct Request {
     #[serde(rename = "EKCert")]
     endorsement_certificate: Base64,
+    /// Our addition. Intel's TPMs have CAs on the chip, which are published nowhere.
+    #[serde(rename = "EKIssuers", skip_serializing_if = "Vec::is_empty")]
+    endorsement_issuers: Vec<Base64>,
     #[serde(rename = "EKPub")]
     endorsement_key: Base64,
     #[serde(rename = "AKPub")]

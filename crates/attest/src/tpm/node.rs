@@ -47,6 +47,16 @@ fn password(file: &Option<PathBuf>) -> anyhow::Result<Vec<u8>> {
     Ok(text.trim_end_matches(['\r', '\n']).into())
 }
 
+/// Whatever follows the last one is padding.
+fn certificates(mut stored: &[u8]) -> Vec<Base64> {
+    let mut found = Vec::new();
+    while let Ok((rest, _)) = X509Certificate::from_der(stored) {
+        found.push(Base64(stored[..stored.len() - rest.len()].into()));
+        stored = rest;
+    }
+    found
+}
+
 impl DevIdFiles {
     /// SPIRE's key files are bare, and those of tpm2-tools begin with their size.
     fn read(&self) -> anyhow::Result<(Vec<Base64>, TpmtPublic, Vec<u8>)> {
@@ -63,9 +73,9 @@ impl Tpm {
     fn open(&self, joining: Joining) -> anyhow::Result<Evidence> {
         let (mut device, mut request) = (Device::open(&self.device)?, Request::default());
         device.endorsement_password = password(&self.endorsement_password_file)?;
-        let stored = device.endorsement_certificate()?;
-        let (padding, _) = X509Certificate::from_der(&stored).context("the endorsement certificate is malformed")?;
-        request.endorsement_certificate.0 = stored[..stored.len() - padding.len()].into();
+        let certificate = certificates(&device.endorsement_certificate()?).into_iter().next();
+        request.endorsement_certificate = certificate.context("the endorsement certificate is malformed")?;
+        request.endorsement_issuers = certificates(&device.endorsement_issuers());
 
         let attestation_key = device.attestation_key()?;
         let mut devid = None;

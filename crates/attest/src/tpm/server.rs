@@ -75,7 +75,11 @@ impl Attestor {
 
     fn endorsement_key(&self, request: &Request) -> Result<PublicKey, Status> {
         let (certificate, key) = (&request.endorsement_certificate.0[..], self.key(&request.endorsement_key)?);
-        self.manufacturers.verify(&[certificate.into()], AnyUsage, clock::now()).map_err(|status| {
+        let mut chain = vec![CertificateDer::from(certificate)];
+        chain.extend(request.endorsement_issuers.iter().map(|der| CertificateDer::from(der.0.as_slice())));
+        // What else a TPM holds is no reason to refuse a certificate that is good by itself.
+        let alone = self.manufacturers.verify(&chain[..1], AnyUsage, clock::now());
+        alone.or_else(|_| self.manufacturers.verify(&chain, AnyUsage, clock::now())).map_err(|status| {
             Status::new(status.code(), format!("the TPM is not of an allowed manufacturer: {}", status.message()))
         })?;
         require(certifies(certificate, &key), "the endorsement certificate is for another key")?;
