@@ -84,6 +84,17 @@ def test_a_ca_that_only_the_tpm_holds_leads_to_its_manufacturer(sandbox: Sandbox
     assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{key_hash(tpm)}"]
 
 
+def test_the_endorsement_key_is_derived_from_the_manufacturers_nonce(tpm: Tpm) -> None:
+    server, expected = serve(tpm, "tpm"), key_hash(tpm)
+    tpm.tool("evictcontrol", "-c", "0x81010001")
+    # swtpm has certified the key whose nonce is all zeros.
+    store(tpm, 0x1C00003, b"another nonce")
+    assert "certificate is for another key" in by_key(server, tpm.socket).refusal()
+    tpm.tool("nvundefine", "0x1c00003", "-C", "o")
+    store(tpm, 0x1C00003, bytes(13))
+    assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{expected}"]
+
+
 def test_only_an_allowed_tpm_that_holds_both_keys_joins(sandbox: Sandbox, tpm: Tpm) -> None:
     server = serve(tpm, "tpm")
     with closing(FaultyTpm(tpm)) as faulty:

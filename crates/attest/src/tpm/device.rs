@@ -22,6 +22,8 @@ use super::{
 
 /// Where the manufacturer puts the RSA endorsement key's certificate.
 const ENDORSEMENT_CERTIFICATE: TpmHandle = TpmHandle::new(0x01c0_0002);
+/// Where it may put a nonce, from which that key is then derived.
+const ENDORSEMENT_NONCE: TpmHandle = TpmHandle::new(0x01c0_0003);
 /// Where it may put the CAs above that certificate. One that doesn't fit goes on in the next index.
 const ENDORSEMENT_ISSUERS: Range<u32> = 0x01c0_0100..0x01c0_0108;
 /// Where that key is often kept, which saves the seconds that it takes to derive.
@@ -197,7 +199,12 @@ impl Device {
             Ok(kept) if TpmtPublic { unique: template.unique.clone(), ..kept.clone() } == template => {
                 Ok(Loaded { handle: KEPT_ENDORSEMENT_KEY, area: encode(&kept)? })
             }
-            _ => self.primary(TpmRh::Endorsement, &self.endorsement_password.clone(), template),
+            _ => {
+                let mut nonce = self.stored(ENDORSEMENT_NONCE).unwrap_or_default();
+                nonce.resize(256, 0);
+                let template = TpmtPublic { unique: TpmuPublicId::Rsa(nonce[..].try_into()?), ..template };
+                self.primary(TpmRh::Endorsement, &self.endorsement_password.clone(), template)
+            }
         }
     }
 
