@@ -29,7 +29,7 @@ pub struct Docker {
 #[serde(rename_all = "PascalCase")]
 struct Inspected {
     id: String,
-    /// The digest of the image's configuration.
+    /// The digest of the image's configuration, or in containerd's image store of its index or manifest.
     image: String,
     state: State,
     config: Config,
