@@ -182,6 +182,7 @@ class SecondNode:
 def test_a_node_is_signed_for_its_own_live_pods_alone_and_goes_with_its_node_object(release: Release) -> None:
     cluster, node = release.cluster, SecondNode(release)
     assert "does not accept the token" in node.attest(release.token_of(node.pod, "another-audience")).stderr
+    eventually(lambda: "another-audience" in cluster.kubectl("logs", "-n", NAMESPACE, "bonafide-server-0"), "the cause")
     unbound = cluster.kubectl("create", "token", "bonafide-agent", "-n", NAMESPACE, f"--audience={ROOT}/spire/server")
     assert "not bound to a pod" in node.attest(unbound.strip()).stderr
     node.join()

@@ -93,6 +93,9 @@ impl Cluster {
         let answer = answer.map_err(Into::into).and_then(|answer| answer.map_err(describe));
         let status = answer.map_err(|error| self.unreachable(error))?.status.unwrap_or_default();
         if status.authenticated != Some(true) {
+            // Only this tells an expired token from a wrong audience, or from a failure of the API server's own.
+            let reason = bonafide_web::excerpt(status.error.as_deref().unwrap_or("none given"));
+            tracing::warn!(cluster = self.name, reason = reason.as_str(), "the cluster refused a node's token");
             return Err(Status::permission_denied(format!(
                 "the cluster does not accept the token for the audiences {ours:?}"
             )));
