@@ -138,11 +138,13 @@ async fn a_legacy_service_goes_through_every_stage_and_a_rollback_without_a_fail
 
     let seen = seen.0.into_inner();
     assert!(refused >= 8);
-    assert_eq!(rig.service.requests(), seen.len() + strays.get(), "only authenticated calls reach the service");
+    // The stray call that is under way when the secret is withdrawn may be allowed, and then cut.
+    let (allowed_strays, reached) = (counts(&retired, "", "secret")[0] as usize, rig.service.requests() - seen.len());
+    assert!((strays.get()..=strays.get() + 1).contains(&allowed_strays), "{retired}");
+    assert!((strays.get()..=allowed_strays).contains(&reached), "only authenticated calls reach the service");
     let by_key = seen.iter().filter(|one| one.0 == LEGACY).count() as u64;
     assert_eq!(counts(&retired, "payments", "secret"), [by_key, 0, 0]);
     assert!(matches!(counts(&retired, "payments", "svid"), [allowed, 0, 0] if allowed >= 200), "{retired}");
-    assert_eq!(counts(&retired, "", "secret")[0], strays.get() as u64);
     assert!(front.decisions().iter().any(|one| one["peer"] == LEGACY && one["secret_user"] == WORKER));
 
     for line in ["rollback", "resume", "advance dual", "canary --percent 0"] {
