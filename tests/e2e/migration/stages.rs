@@ -116,7 +116,12 @@ async fn a_legacy_service_goes_through_every_stage_and_a_rollback_without_a_fail
         migration.ok("canary --group payments --percent 100").await;
         seen.settles_at(100, 0).await;
         migration.soon("advance svid-only").await;
-        eventually("the key is refused", async || stray().await == "401 secret_withdrawn").await;
+        // A call that met the change midway would be allowed and then cut. The stage travels with the audience's policy.
+        proxy_rig::set_policy(&server, concat!(include_str!("../../../examples/migration/reports.cedar"), "// 3\n"))
+            .await;
+        let has_it = async || front.get("/metrics").await.1.contains(r#"policy_version{audience="api"} 3"#);
+        eventually("the proxy has the stage", has_it).await;
+        assert_eq!(stray().await, "401 secret_withdrawn");
 
         assert_eq!(migration.ok("rollback --group payments").await["stage"], "dual");
         seen.settles_at(0, 0).await;
@@ -138,13 +143,11 @@ async fn a_legacy_service_goes_through_every_stage_and_a_rollback_without_a_fail
 
     let seen = seen.0.into_inner();
     assert!(refused >= 8);
-    // The stray call that is under way when the secret is withdrawn may be allowed, and then cut.
-    let (allowed_strays, reached) = (counts(&retired, "", "secret")[0] as usize, rig.service.requests() - seen.len());
-    assert!((strays.get()..=strays.get() + 1).contains(&allowed_strays), "{retired}");
-    assert!((strays.get()..=allowed_strays).contains(&reached), "only authenticated calls reach the service");
+    assert_eq!(rig.service.requests(), seen.len() + strays.get(), "only authenticated calls reach the service");
     let by_key = seen.iter().filter(|one| one.0 == LEGACY).count() as u64;
     assert_eq!(counts(&retired, "payments", "secret"), [by_key, 0, 0]);
     assert!(matches!(counts(&retired, "payments", "svid"), [allowed, 0, 0] if allowed >= 200), "{retired}");
+    assert_eq!(counts(&retired, "", "secret")[0], strays.get() as u64);
     assert!(front.decisions().iter().any(|one| one["peer"] == LEGACY && one["secret_user"] == WORKER));
 
     for line in ["rollback", "resume", "advance dual", "canary --percent 0"] {
