@@ -1,22 +1,20 @@
 """Messages of an exact size, and filling a server, for the tests of docs/limits.md."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import grpc
-import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value  # type: ignore[import-untyped]
 
-from harness import pki, receiver
-from harness.bad_clients import Clients, Grpc, Listener, capped, memory_mib
-from harness.bonafide import Daemon, Server, binary
-from harness.listeners import FEDERATION_PORT, ISSUER, Deployment, call, channel, fetch, status_line
-from harness.sandbox import PATIENCE, Sandbox, Word, eventually
+from harness.bad_clients import Clients, Listener, capped, memory_mib
+from harness.bonafide import Server
+from harness.listeners import FEDERATION_PORT, ISSUER, call, channel, status_line
+from harness.sandbox import PATIENCE, Sandbox
 
 KIB, MIB = 1 << 10, 1 << 20
 UNKNOWN_FIELD = 15

@@ -1,23 +1,17 @@
 """The sizes on the wire and the large limits of docs/limits.md, at their value and past it, under a cap."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.serialization import Encoding
-from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value  # type: ignore[import-untyped]
 
 from harness import pki, receiver
-from harness.bad_clients import Clients, Grpc, Listener, capped, memory_mib
+from harness.bad_clients import Clients, Grpc, Listener, capped
 from harness.bonafide import Daemon, Server, binary
 from harness.limits import KIB, MIB, answer, capped_server, csr, field, fill, migration, padding, refusal, revoking
-from harness.listeners import FEDERATION_PORT, ISSUER, Deployment, call, channel, fetch, status_line
-from harness.sandbox import PATIENCE, Sandbox, Word, eventually
+from harness.listeners import FEDERATION_PORT, Deployment, call, channel, fetch, status_line
+from harness.sandbox import Sandbox, Word, eventually
+
 
 @pytest.fixture
 def deployment(sandbox: Sandbox) -> Iterator[Deployment]:
