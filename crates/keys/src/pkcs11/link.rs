@@ -1,7 +1,10 @@
 //! The logged-in connection to a token, which is made again from nothing after a failure.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::{
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
     time::Duration,
 };
 
@@ -41,8 +44,33 @@ struct State {
 struct Link {
     module: Pkcs11,
     slot: Slot,
+    is_write_protected: bool,
     /// The login lasts for as long as any session is open, so none is closed.
-    idle: Mutex<Vec<Session>>,
+    idle: Mutex<mpsc::Receiver<Session>>,
+    give_back: mpsc::Sender<Session>,
+}
+
+impl Link {
+    fn open(&self) -> Result<Session, Error> {
+        if self.is_write_protected {
+            self.module.open_ro_session(self.slot)
+        } else {
+            self.module.open_rw_session(self.slot)
+        }
+    }
+
+    /// If the token allows no more sessions, it waits for one of ours.
+    fn take(&self) -> anyhow::Result<Session> {
+        let idle = self.idle.lock();
+        match idle.try_recv().or_else(|_| self.open()) {
+            Err(Error::Pkcs11(RvError::SessionCount, _)) => Ok(idle.recv()?),
+            other => Ok(other?),
+        }
+    }
+
+    fn put_back(&self, session: Session) {
+        let _we_hold_the_receiver = self.give_back.send(session);
+    }
 }
 
 impl Device {
@@ -68,11 +96,9 @@ impl Device {
             self.state.read()
         };
         let link = state.link.as_ref().context("the PKCS#11 token is not connected")?;
-        let idle = link.idle.lock().pop();
-        let session = idle.map_or_else(|| link.module.open_rw_session(link.slot), Ok);
-        let outcome = session.map_err(Into::into).and_then(|session| {
+        let outcome = link.take().and_then(|session| {
             let outcome = work(&session);
-            link.idle.lock().push(session);
+            link.put_back(session);
             outcome
         });
         // Modules report a token that went away in many ways, a key that can't be found among them.
@@ -109,9 +135,17 @@ impl State {
         let [slot] = slots[..] else {
             bail!("the PKCS#11 module has {} tokens labelled {label:?}, where one is needed", slots.len());
         };
-        let (session, pin) = (module.open_rw_session(slot)?, source.read()?);
+        let (token, (give_back, idle)) = (module.get_token_info(slot)?, mpsc::channel());
+        let link =
+            Link { module, slot, is_write_protected: token.write_protected(), idle: Mutex::new(idle), give_back };
+        let (session, pin) = (link.open()?, source.read()?);
         let wrong_pin = format!("the PKCS#11 token {label:?} refused the PIN in {source}");
         ensure!(self.refused_pin.as_ref() != Some(&pin), wrong_pin);
+        // A supervisor starts a server with a wrong PIN again and again, and no start knows of the one before.
+        ensure!(
+            !(token.user_pin_final_try() && token.user_pin_count_low()),
+            "one more wrong PIN would lock the PKCS#11 token {label:?}; check {source}, and log in once with another tool"
+        );
         match session.login(UserType::User, Some(&AuthPin::from(pin.as_str()))) {
             Ok(()) | Err(Error::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => {}
             Err(Error::Pkcs11(RvError::PinIncorrect | RvError::PinLenRange | RvError::PinInvalid, _)) => {
@@ -120,7 +154,8 @@ impl State {
             }
             Err(error) => return Err(error).with_context(|| format!("can't log in to the PKCS#11 token {label:?}")),
         }
-        self.link = Some(Link { module, slot, idle: Mutex::new(vec![session]) });
+        link.put_back(session);
+        self.link = Some(link);
         Ok(())
     }
 }

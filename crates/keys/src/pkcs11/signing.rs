@@ -114,7 +114,9 @@ impl Token {
             };
             let granted = [Attribute::Private, Attribute::Sensitive, Attribute::Sign].map(|flag| flag(true));
             let denied = [Attribute::Extractable, Attribute::Decrypt, Attribute::Unwrap].map(|flag| flag(false));
-            let public = [&named[..], &shape, &[Attribute::Verify(true)]].concat();
+            // Each token has its own default for a use that is not named.
+            let uses = [Attribute::Verify(true), Attribute::Encrypt(false), Attribute::Wrap(false)];
+            let public = [&named[..], &shape, &uses].concat();
             let (handle, _) =
                 session.generate_key_pair(&mechanism, &public, &[&named[..], &granted, &denied].concat())?;
             Ok((id, public_key(session, handle, key_type)?))

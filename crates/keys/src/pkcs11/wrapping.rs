@@ -44,7 +44,10 @@ impl Token {
                     ];
                     let mut template = named(&label);
                     template.extend(guarded.map(|attribute| attribute(true)));
-                    template.extend([Attribute::Extractable(false), Attribute::ValueLen(32.into())]);
+                    // Tokens may allow these by default, and a key that both wraps and decrypts exposes other keys.
+                    let denied = [Attribute::Extractable, Attribute::Wrap, Attribute::Unwrap];
+                    template.extend(denied.map(|attribute| attribute(false)));
+                    template.push(Attribute::ValueLen(32.into()));
                     session.generate_key(&Mechanism::AesKeyGen, &template)?
                 }
             };
