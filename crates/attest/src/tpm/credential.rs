@@ -1,18 +1,17 @@
-//! `TPM2_MakeCredential` (TPM 2.0 Library, part 1, "Credential Protection"), for the standard RSA endorsement key:
-//! SHA-256 and AES-128.
+//! `TPM2_MakeCredential` (TPM 2.0 Library, part 1, "Credential Protection"), for an RSA endorsement key with SHA-256
+//! and AES.
 
 use aws_lc_rs::{
-    cipher::{AES_128, EncryptingKey, EncryptionContext, UnboundCipherKey},
+    cipher::{AES_128, AES_256, EncryptingKey, EncryptionContext, UnboundCipherKey},
     error::Unspecified,
     hmac,
     kdf::{KbkdfCtrHmacAlgorithmId, get_kbkdf_ctr_hmac_algorithm, kbkdf_ctr_hmac},
     rand,
     rsa::{OAEP_SHA256_MGF1SHA256, OaepPublicEncryptingKey, PublicEncryptingKey},
 };
-use bonafide_core::PublicKey;
 use bonafide_proto::x509pop::Base64;
 
-use super::Credential;
+use super::{Credential, keys::Key};
 
 fn with_size(bytes: &[u8]) -> Result<Vec<u8>, Unspecified> {
     Ok([&u16::try_from(bytes.len()).or(Err(Unspecified))?.to_be_bytes(), bytes].concat())
@@ -28,16 +27,20 @@ fn derive<const N: usize>(seed: &[u8], label: &[u8], context: &[u8]) -> Result<[
 
 /// A new secret, and the credential that yields it only in a TPM that holds both the endorsement key and the key
 /// called `name`.
-pub fn make(endorsement_key: &PublicKey, name: &[u8]) -> Result<([u8; 32], Credential), Unspecified> {
+pub fn make(endorsement_key: &Key, name: &[u8]) -> Result<([u8; 32], Credential), Unspecified> {
     let (mut secret, mut seed) = ([0; 32], [0; 32]);
     rand::fill(&mut secret)?;
     rand::fill(&mut seed)?;
-    let key = OaepPublicEncryptingKey::new(PublicEncryptingKey::from_der(endorsement_key.spki())?)?;
+    let key = OaepPublicEncryptingKey::new(PublicEncryptingKey::from_der(endorsement_key.public.spki())?)?;
     let mut sealed_seed = vec![0; key.ciphertext_size()];
     key.encrypt(&OAEP_SHA256_MGF1SHA256, &seed, &mut sealed_seed, Some(b"IDENTITY\0"))?;
 
     let mut encrypted = with_size(&secret)?;
-    let cipher = EncryptingKey::cfb128(UnboundCipherKey::new(&AES_128, &derive::<16>(&seed, b"STORAGE\0", name)?)?)?;
+    let cipher = EncryptingKey::cfb128(match endorsement_key.aes_bits {
+        Some(128) => UnboundCipherKey::new(&AES_128, &derive::<16>(&seed, b"STORAGE\0", name)?)?,
+        Some(256) => UnboundCipherKey::new(&AES_256, &derive::<32>(&seed, b"STORAGE\0", name)?)?,
+        _ => return Err(Unspecified),
+    })?;
     cipher.less_safe_encrypt(&mut encrypted, EncryptionContext::Iv128([0; 16].into()))?;
     let integrity_key = hmac::Key::new(hmac::HMAC_SHA256, &derive::<32>(&seed, b"INTEGRITY\0", &[])?);
     let integrity = hmac::sign(&integrity_key, &[&encrypted, name].concat());

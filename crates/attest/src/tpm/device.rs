@@ -13,17 +13,19 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use tpm2_protocol::{TpmWriter, basic::TpmHandle, data::*, frame::*};
+use tpm2_protocol::{TpmUnmarshal, TpmWriter, basic::TpmHandle, data::*, frame::*};
 
 use super::{
     Credential,
-    keys::{MAX_BYTES, encode},
+    keys::{MAX_BYTES, decode, encode},
 };
 
 /// Where the manufacturer puts the RSA endorsement key's certificate.
 const ENDORSEMENT_CERTIFICATE: TpmHandle = TpmHandle::new(0x01c0_0002);
 /// Where it may put a nonce, from which that key is then derived.
 const ENDORSEMENT_NONCE: TpmHandle = TpmHandle::new(0x01c0_0003);
+/// Where it may put a template of its own for that key.
+const ENDORSEMENT_TEMPLATE: TpmHandle = TpmHandle::new(0x01c0_0004);
 /// Where it may put the CAs above that certificate. One that doesn't fit goes on in the next index.
 const ENDORSEMENT_ISSUERS: Range<u32> = 0x01c0_0100..0x01c0_0108;
 /// Where that key is often kept, which saves the seconds that it takes to derive.
@@ -193,19 +195,31 @@ impl Device {
     }
 
     pub fn endorsement_key(&mut self) -> anyhow::Result<Loaded> {
-        let template = endorsement_template()?;
+        let (template, standard) = (self.manufacturers_template()?, endorsement_template()?);
         let kept = self.call::<TpmReadPublicResponse>(&TpmReadPublicCommand { handles: [KEPT_ENDORSEMENT_KEY] }, &[]);
         match kept.map(|kept| kept.out_public.inner) {
-            Ok(kept) if TpmtPublic { unique: template.unique.clone(), ..kept.clone() } == template => {
+            // A key doesn't show its nonce, and tools keep the standard key there whatever the manufacturer certified.
+            Ok(kept)
+                if template == standard
+                    && TpmtPublic { unique: standard.unique.clone(), ..kept.clone() } == standard =>
+            {
                 Ok(Loaded { handle: KEPT_ENDORSEMENT_KEY, area: encode(&kept)? })
             }
-            _ => {
-                let mut nonce = self.stored(ENDORSEMENT_NONCE).unwrap_or_default();
-                nonce.resize(256, 0);
-                let template = TpmtPublic { unique: TpmuPublicId::Rsa(nonce[..].try_into()?), ..template };
-                self.primary(TpmRh::Endorsement, &self.endorsement_password.clone(), template)
-            }
+            _ => self.primary(TpmRh::Endorsement, &self.endorsement_password.clone(), template),
         }
+    }
+
+    /// The standard one, unless the TPM holds another or a nonce.
+    fn manufacturers_template(&mut self) -> anyhow::Result<TpmtPublic> {
+        let mut template = match self.stored(ENDORSEMENT_TEMPLATE) {
+            Ok(stored) => TpmtPublic::unmarshal(&stored).context("the TPM's endorsement template is malformed")?.0,
+            Err(_) => endorsement_template()?,
+        };
+        if let Ok(mut nonce) = self.stored(ENDORSEMENT_NONCE) {
+            nonce.resize(256, 0);
+            template.unique = TpmuPublicId::Rsa(nonce[..].try_into()?);
+        }
+        Ok(template)
     }
 
     pub fn attestation_key(&mut self) -> anyhow::Result<Loaded> {
@@ -253,7 +267,12 @@ impl Device {
         Ok(self.call::<TpmSignResponse>(&sign, &[password(secret)?])?.signature)
     }
 
-    pub fn activate(&mut self, key: &Loaded, endorsement: &Loaded, credential: &Credential) -> anyhow::Result<Vec<u8>> {
+    /// Leave to use the endorsement key: by its empty password where its template allows that, or by the standard policy.
+    fn authorize(&mut self, endorsement: &Loaded) -> anyhow::Result<TpmsAuthCommand> {
+        let area = decode::<TpmtPublic>(&endorsement.area).context("the endorsement key is malformed")?;
+        if area.object_attributes.contains(TpmaObject::USER_WITH_AUTH) {
+            return password(&[]);
+        }
         let start = TpmStartAuthSessionCommand {
             handles: [handle(TpmRh::Null); 2],
             nonce_caller: [0; 16][..].try_into()?,
@@ -272,12 +291,16 @@ impl Device {
             expiration: 0.into(),
         };
         self.call::<TpmPolicySecretResponse>(&policy, &[password(&self.endorsement_password)?])?;
+        Ok(TpmsAuthCommand { session_handle: session, ..Default::default() })
+    }
+
+    pub fn activate(&mut self, key: &Loaded, endorsement: &Loaded, credential: &Credential) -> anyhow::Result<Vec<u8>> {
         let activate = TpmActivateCredentialCommand {
             handles: [key.handle, endorsement.handle],
             credential_blob: credential.credential.0[..].try_into()?,
             secret: credential.secret.0[..].try_into()?,
         };
-        let sessions = [password(&[])?, TpmsAuthCommand { session_handle: session, ..Default::default() }];
+        let sessions = [password(&[])?, self.authorize(endorsement)?];
         Ok(self.call::<TpmActivateCredentialResponse>(&activate, &sessions)?.cert_info.to_vec())
     }
 }

@@ -6,6 +6,7 @@ use tpm2_protocol::{
     TpmMarshal, TpmResult, TpmUnmarshal, TpmWriter,
     data::{
         TpmAlgId, TpmEccCurve, TpmaObject, TpmtPublic, TpmtSignature, TpmuPublicId, TpmuPublicParms, TpmuSignature,
+        TpmuSymKeyBits,
     },
 };
 
@@ -28,6 +29,8 @@ pub struct Key {
     pub attributes: TpmaObject,
     /// A digest of everything about the key, by which the TPM refers to it.
     pub name: Vec<u8>,
+    /// Of the AES key with which an RSA storage key protects what it holds.
+    pub aes_bits: Option<u16>,
 }
 
 impl Key {
@@ -50,7 +53,14 @@ impl Key {
             _ => return None,
         };
         let name = [&TpmAlgId::Sha256.value().to_be_bytes()[..], &bonafide_core::sha256(area)].concat();
-        Some(Self { public: PublicKey::from_jwk(&jwk).ok()?, attributes: parsed.object_attributes, name })
+        let aes_bits = match &parsed.parameters {
+            TpmuPublicParms::Rsa(parameters) => match &parameters.symmetric.key_bits {
+                TpmuSymKeyBits::Aes(bits) => Some(bits.value()),
+                _ => None,
+            },
+            _ => None,
+        };
+        Some(Self { public: PublicKey::from_jwk(&jwk).ok()?, attributes: parsed.object_attributes, name, aes_bits })
     }
 
     /// Whether it was made in its TPM, and can never leave it.

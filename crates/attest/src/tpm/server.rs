@@ -73,7 +73,7 @@ impl Attestor {
         Key::parse(&area.0).ok_or_else(|| unusable(self.name, "a key is RSA or P-256, and is named by SHA-256"))
     }
 
-    fn endorsement_key(&self, request: &Request) -> Result<PublicKey, Status> {
+    fn endorsement_key(&self, request: &Request) -> Result<Key, Status> {
         let (certificate, key) = (&request.endorsement_certificate.0[..], self.key(&request.endorsement_key)?);
         let mut chain = vec![CertificateDer::from(certificate)];
         chain.extend(request.endorsement_issuers.iter().map(|der| CertificateDer::from(der.0.as_slice())));
@@ -87,7 +87,7 @@ impl Attestor {
         if self.key_hashes.as_ref().is_some_and(|allowed| !allowed.contains(&hash)) {
             return Err(Status::permission_denied(format!("the endorsement key {hash} is not in the allow-list")));
         }
-        Ok(key.public)
+        Ok(key)
     }
 
     /// The DevID's key, once it is known to be beside the attestation key, and the selector values of its certificate.
@@ -120,7 +120,7 @@ impl Verifier for Attestor {
         let devid = self.devid_roots.as_ref().map(|roots| self.devid(roots, &request, &attestation_key)).transpose()?;
 
         let (secret, to_activate) = credential::make(&endorsement_key, &attestation_key.name)
-            .map_err(|_| unusable(self.name, "the endorsement key is not an RSA key"))?;
+            .map_err(|_| unusable(self.name, "the endorsement key is not an RSA key with AES-128 or AES-256"))?;
         let to_sign = challenge()?.into_bytes();
         let asked = serde_json::to_vec(&Challenge { to_sign: Base64(to_sign.clone()), to_activate });
         let answer = attempt.node.ask(asked.map_err(|error| Status::internal(error.to_string()))?).await?;
@@ -135,7 +135,8 @@ impl Verifier for Attestor {
             }
             // Anybody can buy a TPM, so no selector names just its manufacturer.
             None => {
-                (endorsement_key.fingerprint().to_string(), vec![format!("pub_hash:{}", endorsement_key.fingerprint())])
+                let hash = endorsement_key.public.fingerprint();
+                (hash.to_string(), vec![format!("pub_hash:{hash}")])
             }
         };
         Attested::new(self.name, &attempt.joining.domain, &[&segment], values, Proof::Fresh)
