@@ -27,6 +27,9 @@ pub fn note(selector: &str, is_alias: bool) -> Option<String> {
         None if !is_alias && OF_NODES.contains(&kind) => Some(format!(
             "only nodes have {selector}; name them by an entry whose parent is spiffe://TD/spire/server, and make that the parent"
         )),
+        None if kind == "azure_imds" && name != "vm-tag" && selector != selector.to_lowercase() => {
+            Some(format!("Azure's names are in lower case here, so no node has {selector}"))
+        }
         _ => None,
     }
 }

@@ -190,12 +190,14 @@ impl Inventory {
         let ids = [row.id.as_str(), id_at(&row.properties, "/virtualMachineScaleSet/id")];
         let scale_set = ids.into_iter().find_map(|id| named(id, "virtualMachineScaleSets"));
         facts.extend(scale_set.map(|name| format!("vmss-name:{name}")));
+        facts.extend(interfaces.iter().flat_map(network_facts));
+        // Azure gives a resource's name in any case, and not in the same each time.
+        facts.iter_mut().for_each(|fact| *fact = fact.to_lowercase());
         for key in &self.options.tag_keys {
             // Azure takes a tag's name in any case, and keeps the one that it saw first.
             let tag = row.tags.iter().flatten().find(|(name, _)| name.to_lowercase() == key.to_lowercase());
             facts.extend(tag.map(|(_, value)| format!("vm-tag:{key}:{value}")));
         }
-        facts.extend(interfaces.iter().flat_map(network_facts));
         Ok(facts)
     }
 }
