@@ -335,6 +335,7 @@ async fn lifetimes_that_cannot_work_together_are_refused_at_the_start() {
         ("--ca-ttl 31d", "so that no SVID is cut short"),
         ("--publish-ahead 2m", "--publish-ahead is at least three times --refresh-hint"),
         ("--rotate-continuity-every 0s", "at least 5s"),
+        ("--rotate-audit-every 0s", "at least 5s"),
     ] {
         let start = bonafide(format!("server --trust-domain a.test --listen 127.0.0.1:0 {flags} --data-dir"));
         start.arg(directory.path()).run().await.fails(2, message);

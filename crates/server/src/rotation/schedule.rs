@@ -17,7 +17,6 @@ use crate::{
 
 const DAY: Duration = Duration::from_hours(24);
 const LONGEST: Duration = Duration::from_hours(50 * 365 * 24);
-const AUDIT_KEY_LIFETIME: Duration = Duration::from_hours(365 * 24);
 const HINTS_OF_NOTICE: u32 = 3;
 
 /// The table `[rotation]` of the server's file.
@@ -30,6 +29,9 @@ pub struct RotationOptions {
     /// The same for the continuity key [default: 365d]
     #[arg(long, value_name = "T")]
     pub rotate_continuity_every: Option<Span>,
+    /// The same for the audit key [default: 365d]
+    #[arg(long, value_name = "T")]
+    pub rotate_audit_every: Option<Span>,
     /// How long a scheduled rotation publishes its key before that signs [default: 7d, or a quarter of --rotate-every if that is shorter]
     #[arg(long, value_name = "T")]
     pub publish_ahead: Option<Span>,
@@ -43,7 +45,8 @@ pub struct RotationOptions {
 
 impl RotationOptions {
     pub fn or(mut self, file: Self) -> Self {
-        fill_from!(self, file: rotate_every, rotate_continuity_every, publish_ahead, oidc_publish_ahead, ca_ttl);
+        fill_from!(self, file: rotate_every, rotate_continuity_every, rotate_audit_every);
+        fill_from!(self, file: publish_ahead, oidc_publish_ahead, ca_ttl);
         self
     }
 }
@@ -53,6 +56,7 @@ impl RotationOptions {
 pub struct Schedule {
     every: i64,
     continuity_every: i64,
+    audit_every: i64,
     publish_ahead: i64,
     planned_jwt_notice: i64,
     planned_broker_notice: i64,
@@ -68,12 +72,15 @@ impl Schedule {
         let given = |span: Option<Span>, default| span.map_or(default, |span| span.0);
         let (every, least_notice) = (given(options.rotate_every, 30 * DAY), hint.saturating_mul(HINTS_OF_NOTICE));
         let continuity_every = given(options.rotate_continuity_every, 365 * DAY);
+        let audit_every = given(options.rotate_audit_every, 365 * DAY);
         let ahead = given(options.publish_ahead, (7 * DAY).min(every / 4).max(least_notice));
         let oidc_ahead = given(options.oidc_publish_ahead, DAY.min(ahead).max(least_notice));
         let ca_ttl = given(options.ca_ttl, every.saturating_mul(3).min(LONGEST));
-        let longest = [every, continuity_every, ahead, oidc_ahead, ca_ttl].into_iter().max().unwrap_or_default();
+        let longest =
+            [every, continuity_every, audit_every, ahead, oidc_ahead, ca_ttl].into_iter().max().unwrap_or_default();
         require(longest <= LONGEST, "a key's lifetime, and its notice, are at most 50 years")?;
         require(continuity_every >= MIN_TTL, "--rotate-continuity-every is at least 5s")?;
+        require(audit_every >= MIN_TTL, "--rotate-audit-every is at least 5s")?;
         for (flag, notice) in [("publish-ahead", ahead), ("oidc-publish-ahead", oidc_ahead)] {
             let least = Span(least_notice);
             require(notice >= least_notice, format!("--{flag} is at least three times --refresh-hint, {least}"))?;
@@ -89,6 +96,7 @@ impl Schedule {
         Ok(Self {
             every: seconds(every),
             continuity_every: seconds(continuity_every),
+            audit_every: seconds(audit_every),
             publish_ahead: seconds(ahead),
             planned_jwt_notice: seconds(if has_issuer { oidc_ahead } else { least_notice }),
             planned_broker_notice: seconds(oidc_ahead),
@@ -119,7 +127,7 @@ impl Schedule {
         let (since, last) = (ring.signing_since().unix, self.last_good_moment(key));
         match key.purpose {
             Purpose::Continuity => since + self.continuity_every,
-            Purpose::Audit => since + seconds(AUDIT_KEY_LIFETIME),
+            Purpose::Audit => since + self.audit_every,
             _ => (since + self.every - self.publish_ahead)
                 .min(last - self.publish_ahead.min((last - key.created_at) / 2)),
         }
