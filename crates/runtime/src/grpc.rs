@@ -83,10 +83,22 @@ pub fn metered<P: Send + 'static>(
     })))
 }
 
+/// Tells `admit` the longest message that the body has announced so far, before tonic sets that much aside. A stream
+/// keeps that buffer until it ends.
+pub fn watch_largest_message(body: Body, admit: impl Fn(usize) -> Result<(), Status> + Send + 'static) -> Body {
+    let mut announced = Announced::default();
+    Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
+        let frame = frame?;
+        announced.follow(frame.data_ref().map_or(&[][..], |data: &Bytes| &data[..]));
+        admit(announced.largest).map(|()| frame)
+    })))
+}
+
 /// The size that a body will have once the message that it has begun is whole.
 #[derive(Default)]
 struct Announced {
     total: usize,
+    largest: usize,
     prefix_read: usize,
     /// The prefix's last four bytes.
     length: u32,
@@ -106,6 +118,7 @@ impl Announced {
             self.prefix_read = (self.prefix_read + 1) % Self::PREFIX_BYTES;
             if self.prefix_read == 0 {
                 self.unread = self.length as usize;
+                self.largest = self.largest.max(self.unread);
                 self.total = self.total.saturating_add(self.unread).saturating_add(Self::PREFIX_BYTES);
             }
         }
@@ -131,7 +144,7 @@ mod tests {
         for size in 1..=body.len() {
             let mut announced = Announced::default();
             body.chunks(size).for_each(|piece| announced.follow(piece));
-            assert_eq!(announced.total, 7 + 5 + 5 + 65_536);
+            assert_eq!((announced.total, announced.largest), (7 + 5 + 5 + 65_536, 65_536));
         }
     }
 }

@@ -31,6 +31,7 @@ mod roles;
 mod rotation;
 mod router;
 mod serve;
+mod shares;
 mod state;
 mod upkeep;
 mod wording;

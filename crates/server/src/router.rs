@@ -11,9 +11,10 @@ use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
 use crate::{
     Context,
-    access::{self, Connection, Listed, Rule},
+    access::{self, Caller, Connection, Listed, Rule},
     api::{Api, follow},
     overload::{Class, Turns},
+    shares::Shares,
 };
 
 /// All that one call may send when it needs no credential.
@@ -29,6 +30,7 @@ pub struct Router {
     services: Vec<(&'static str, Service)>,
     large_anonymous_calls: Arc<Semaphore>,
     pub turns: Arc<Turns>,
+    pub shares: Arc<Shares>,
 }
 
 impl Router {
@@ -73,6 +75,7 @@ impl Router {
             services,
             large_anonymous_calls: Arc::new(Semaphore::new(LARGE_ANONYMOUS_CALLS)),
             turns: Arc::new(Turns::new(tokio::runtime::Handle::current().metrics().num_workers())),
+            shares: Arc::default(),
         })
     }
 
@@ -92,13 +95,22 @@ impl Router {
         self.context.metrics.observe_call(listed, self.context.watch_for_refusal(listed, connection, reply))
     }
 
-    fn admit(&self, listed: Listed, connection: &Arc<Connection>, mut request: grpc::Request) -> Result<Reply, Status> {
-        let caller = self.context.authorize(listed.rule, connection.clone())?;
+    fn admit(&self, listed: Listed, connection: &Arc<Connection>, request: grpc::Request) -> Result<Reply, Status> {
+        let (caller, request) = (self.context.authorize(listed.rule, connection.clone())?, request.map(Body::new));
+        let Some(peer) = connection.peer().filter(|_| listed.rule != Rule::Anyone) else {
+            return self.dispatch(listed, caller, request);
+        };
+        let charge = self.shares.charge(peer.id(), listed)?;
+        let reply = self.dispatch(listed, caller, request.map(|body| charge.clone().meter(body)))?;
+        Ok(charge.hold_through(reply))
+    }
+
+    fn dispatch(&self, listed: Listed, caller: Caller, mut request: http::Request<Body>) -> Result<Reply, Status> {
         if (listed.service, listed.method) == (access::NODE, "Follow") {
-            return Ok(follow::serve(self.context.clone(), caller, Body::new(request.into_body())));
+            return Ok(follow::serve(self.context.clone(), caller, request.into_body()));
         }
+        let connection = &caller.connection.clone();
         request.extensions_mut().insert(caller);
-        let mut request = request.map(Body::new);
         if let (Rule::Anyone, Connection::Remote { anonymous_calls, .. }) = (listed.rule, &**connection) {
             let busy = |_| Status::resource_exhausted("too many calls without a credential are in progress");
             let (place, large) =

@@ -3,7 +3,7 @@
 use std::{
     io,
     net::SocketAddr,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, OnceLock},
     time::Duration,
 };
 
@@ -18,7 +18,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::{
     io::Interest,
     net::{TcpListener, TcpStream},
-    sync::{Semaphore, mpsc},
+    sync::{Notify, Semaphore, mpsc},
     time::{Instant, sleep_until, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -117,13 +117,21 @@ impl Router {
 
         let tls = stream.get_ref().1;
         let peer = verifier.peer(tls);
-        // Any workload has an SVID, so only a node's takes a connection off its address's count.
-        let is_node = |peer: &Peer| self.is_node(peer);
-        let stranger = Mutex::new((!peer.as_ref().is_some_and(is_node)).then_some(stranger));
         let anonymous_calls = Arc::new(Semaphore::new(ANONYMOUS_CALLS));
         let channel_binding = bonafide_tls::channel_binding(tls)?;
         let connection =
             Arc::new(Connection::Remote { address, channel_binding, anonymous_calls, peer: RwLock::new(peer) });
+        let (stranger, seat, evicted) = (Mutex::new(Some(stranger)), OnceLock::new(), Arc::new(Notify::new()));
+        // Any workload has an SVID, so only a node's takes a connection off its address's count.
+        let seat_a_node = || {
+            if seat.get().is_none()
+                && let Some(node) = connection.peer().filter(|peer| self.is_node(peer))
+            {
+                seat.get_or_init(|| self.shares.seat(&node, evicted.clone()));
+                *stranger.lock() = None;
+            }
+        };
+        seat_a_node();
         let close = async {
             let is_known = || {
                 let trust = context.log.state().trust_for_callers().clone();
@@ -139,11 +147,31 @@ impl Router {
         let limits = grpc::Limits { keep_alive: Some(KEEP_ALIVE), ..LIMITS };
         let route = |request| {
             // Joining or renewing has made it a node's by the time of its next call.
-            stranger.lock().take_if(|_| connection.peer().as_ref().is_some_and(is_node));
+            seat_a_node();
             self.route(&connection, request)
         };
-        grpc::serve(stream, limits, route, close).await;
+        tokio::select! {
+            biased;
+            () = grpc::serve(stream, limits, route, close) => {}
+            () = evicted.notified() => {}
+        }
         drop(running);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bonafide_runtime::strangers::Strangers;
+
+    use super::*;
+
+    /// Few machines let a test have the descriptors for real connections.
+    #[test]
+    fn there_is_room_for_32768_strangers() {
+        let (strangers, room) = (Strangers::default(), Room { in_all: STRANGERS_IN_ALL, ..room_for_strangers(2) });
+        let admit = |number: u32| strangers.admit((number / 1024).to_be_bytes().into(), room);
+        let _held: Vec<_> = (0..32_768).map(|number| admit(number).unwrap()).collect();
+        assert!(admit(0).is_none());
     }
 }
