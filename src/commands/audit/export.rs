@@ -160,9 +160,10 @@ impl Reader {
         loop {
             self.line.clear();
             self.number += 1;
-            let read = self.input.by_ref().take(MAX_LINE_BYTES).read_line(&mut self.line);
-            let length = read.with_context(|| format!("can't read line {}", self.number))? as u64;
-            ensure!(length < MAX_LINE_BYTES, "line {} is longer than 64 MiB", self.number);
+            let read = self.input.by_ref().take(MAX_LINE_BYTES + "\r\n".len() as u64).read_line(&mut self.line);
+            let length = read.with_context(|| format!("can't read line {}", self.number))?;
+            let text = self.line.lines().next().unwrap_or_default();
+            ensure!(text.len() as u64 <= MAX_LINE_BYTES, "line {} is longer than 64 MiB", self.number);
             if length == 0 || !self.line.trim_start_matches('\u{feff}').trim().is_empty() {
                 return Ok(length > 0);
             }

@@ -120,7 +120,8 @@ fn page<T>(
 }
 
 fn entry_bytes(entry: &bonafide_core::Entry) -> usize {
-    entry.text_bytes() + 8 * (entry.selectors.len() + entry.dns_names.len() + entry.federates_with.len())
+    let listed = entry.selectors.len() + entry.dns_names.len() + entry.federates_with.len();
+    entry.text_bytes() + 8 * (listed + entry.audiences.len() + entry.serves.len() + 2 * entry.attributes.len())
 }
 
 fn node_bytes(node: &crate::state::Node) -> usize {

@@ -85,9 +85,9 @@ impl Context {
             wanted.ids.extend(id.iter().map(ToString::to_string));
             let (mut holdings, mut is_too_many) = (Holdings::default(), false);
             reader.unexpired_of(since, &wanted, |row| {
-                is_too_many |= holdings.count > MAX_HOLDINGS;
                 if !is_too_many && row.issued_at <= until && (node.is_none() || numbers.contains(&row.node)) {
                     holdings.add(row);
+                    is_too_many = holdings.count > MAX_HOLDINGS;
                 }
             })?;
             let unnamed =

@@ -13,7 +13,7 @@ use prost::Message;
 
 /// So that a report on a million bad items still fits one message.
 const MAX_REMARKS: usize = 100_000;
-const MAX_TEXT_CHARACTERS: usize = 400;
+const MAX_TEXT_BYTES: usize = 400;
 
 #[derive(Default)]
 pub struct Report {
@@ -23,7 +23,7 @@ pub struct Report {
 }
 
 fn add(remarks: &mut Vec<Remark>, kind: &str, subject: &str, reason: &str) {
-    let short = |text: &str| text.chars().take(MAX_TEXT_CHARACTERS).collect();
+    let short = |text: &str| text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned();
     let (subject, reason) = match remarks.len() {
         ..MAX_REMARKS => (subject, reason),
         MAX_REMARKS => ("and more", "a report lists 100,000 items"),

@@ -126,10 +126,16 @@ impl Exporter {
     }
 }
 
+/// Of the whole lines that fit one request, or else of the first.
+fn batch_length(lines: &[u8]) -> usize {
+    let is_end = |byte: &u8| *byte == b'\n';
+    let last_end = lines[..lines.len().min(BATCH_BYTES)].iter().rposition(is_end);
+    last_end.or_else(|| lines.iter().position(is_end)).map_or(lines.len(), |end| end + 1)
+}
+
 impl Write for Exporter {
     fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
-        let rest_of_line = lines.iter().skip(BATCH_BYTES).position(|byte| *byte == b'\n');
-        let length = rest_of_line.map_or(lines.len(), |rest| BATCH_BYTES + rest + 1);
+        let length = batch_length(lines);
         self.export(&lines[..length]).map(|()| length)
     }
 
@@ -176,5 +182,12 @@ mod tests {
             [Some(LONGEST_RETRY_AFTER); 2]
         );
         assert_eq!([after("-1"), after("Sun, 06 Nov 1994 08:49:37 GMT")], [None; 2]);
+    }
+
+    #[test]
+    fn a_request_holds_512_kib_of_whole_lines() {
+        let batch = |first: usize| batch_length(format!("{}\n.\n.\n", "x".repeat(first - 1)).as_bytes());
+        let most = 512 << 10;
+        assert_eq!([2, most - 2, most - 1, most + 1].map(batch), [6, most, most - 1, most + 1]);
     }
 }
