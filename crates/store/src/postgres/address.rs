@@ -2,8 +2,9 @@
 
 use std::{
     fmt,
+    fs::File,
+    io::Read,
     net::IpAddr,
-    path::Path,
     str::FromStr,
     sync::{
         Arc,
@@ -25,6 +26,7 @@ use super::connection::describe;
 
 pub(super) const NETWORK_PATIENCE: Duration = Duration::from_secs(5);
 const DEFAULT_PORT: u16 = 5432;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// It never repeats the URL, which may hold a password.
 #[derive(Debug, thiserror::Error)]
@@ -108,7 +110,11 @@ impl FromStr for Address {
 }
 
 fn read<T, E: fmt::Display>(file: &str, parse: fn(&[u8]) -> Result<T, E>) -> Result<T, String> {
-    let text = std::fs::read(Path::new(file)).map_err(|error| format!("can't read {file}: {error}"))?;
+    let mut text = Vec::new();
+    let read = File::open(file).and_then(|opened| opened.take(MAX_FILE_BYTES + 1).read_to_end(&mut text));
+    if read.map_err(|error| format!("can't read {file}: {error}"))? as u64 > MAX_FILE_BYTES {
+        return Err(format!("{file} is larger than the limit of 4 MiB"));
+    }
     parse(&text).map_err(|error| format!("can't use {file}: {error}"))
 }
 
