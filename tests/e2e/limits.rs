@@ -117,6 +117,8 @@ async fn admin_commands_hold_at_their_limits() {
         (32, "HOST:PORT", &|n| format!("node invite --no-token --address {}", addresses(n))),
         (3600, "lease", &|n| format!("maintenance --lease {n}s -- true")),
         (256, "from 1 to 256", &proxy),
+        (100_000, "100000", &|n| format!("audit --last {n}")),
+        (7 * 86_400, "7 days", &|n| format!("approvals require --proposal-ttl {n}s")),
     ];
     assert_hold(cases, |words| server.admin(words)).await;
 }

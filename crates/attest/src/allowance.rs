@@ -57,5 +57,6 @@ mod tests {
         let granted = |host: u8, at| (0..1000).filter_map(|_| allowance.take_at([192, 0, 2, host].into(), at)).count();
         assert_eq!([1, 2, 3, 4, 5, 6].map(|host| granted(host, start)), [50, 50, 50, 50, 50, 0]);
         assert_eq!(granted(1, start + Duration::from_secs(1)), 10);
+        assert_eq!([7, 8].map(|host| granted(host, start + Duration::from_secs(1))), [40, 0]);
     }
 }

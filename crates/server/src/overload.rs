@@ -149,4 +149,20 @@ mod tests {
         let all = timeout(Duration::from_secs(30), join_all((0..100).map(start))).await.unwrap();
         assert!(all.into_iter().all(|passed| passed.unwrap().is_some()));
     }
+
+    #[tokio::test]
+    async fn each_class_waits_its_own_time_for_a_turn() {
+        let (turns, began) = (Turns::new(1), std::time::Instant::now());
+        let crowd: Vec<_> =
+            turns.doors.iter().map(|door| door.try_acquire_many(door.available_permits() as u32)).collect();
+        let routine = async {
+            assert_eq!(turns.run(Class::Routine, async {}).await, None);
+            assert!(began.elapsed() >= Duration::from_secs(1));
+            drop(crowd);
+        };
+        let others = [Class::Handshake, Class::Renewal, Class::Stranger];
+        let ((), served) = tokio::join!(biased; routine, join_all(others.map(|class| turns.run(class, async {}))));
+        assert_eq!(served, [Some(()); 3]);
+        assert_eq!(others.map(|class| class.longest_wait().as_secs()), [2, 3, 3]);
+    }
 }

@@ -114,3 +114,27 @@ impl Token {
         self.call(SLOW_TIMEOUT, work.clone()).or_else(|_| self.call(SLOW_TIMEOUT, work))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn eight_calls_run_and_256_wait() {
+        let settings = Settings { module: PathBuf::new(), label: String::new(), pin: Secret::File(PathBuf::new()) };
+        let (token, stuck) = (Token::new(settings).unwrap(), Arc::new(parking_lot::RwLock::new(())));
+        let ((began, running), _held) = (mpsc::channel(), stuck.write());
+        for _ in 0..9 {
+            let (began, stuck) = (began.clone(), stuck.clone());
+            let job = move |_: &Device| {
+                let _the_test_may_be_over = began.send(());
+                drop(stuck.read());
+            };
+            assert!(token.jobs.try_send(Box::new(job)).is_ok());
+        }
+        (0..8).for_each(|_| running.recv_timeout(SLOW_TIMEOUT).unwrap());
+        let failure = || token.call(Duration::ZERO, |_| Ok(())).unwrap_err().to_string();
+        (1..256).for_each(|_| assert!(failure().contains("did not answer in time")));
+        assert!(failure().contains("too many calls") && running.try_recv().is_err());
+    }
+}

@@ -191,3 +191,29 @@ fn waits(v1::Proposal { id, needs_repeat, .. }: &v1::Proposal) -> Status {
     }
     status
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of_size(proposer: usize, bytes: usize) -> Arc<Proposal> {
+        let mut proposal = Proposal { proposer: Party::of(None, &proposer.to_string()), ..Proposal::default() };
+        while proposal.encoded_len() != bytes {
+            proposal.digest = "x".repeat(proposal.digest.len() + bytes - proposal.encoded_len());
+        }
+        proposal.into()
+    }
+
+    /// No caller can tell a stored proposal's size to the byte.
+    #[test]
+    fn proposals_fill_their_room_to_the_byte() {
+        const MIB: usize = 1 << 20;
+        for (proposer, count, room) in [(0, 0, 4 * MIB), (0, 7, MIB), (1, 63, MIB)] {
+            let open = of_size(proposer, MIB);
+            let proposals = (0..count).map(|number| (number.to_string().into(), open.clone())).collect();
+            let approvals = Approvals { rule: None, proposals };
+            let fits = |bytes| check_room(&approvals, &of_size(0, bytes), 0).is_ok();
+            assert_eq!([room, room + 1].map(fits), [true, false], "beside {count}");
+        }
+    }
+}

@@ -147,4 +147,12 @@ mod tests {
         }
         assert_eq!([next_actors(&queue).join(" "), next_actors(&queue).join(" ")], ["renew create", "apply"]);
     }
+
+    #[test]
+    fn each_lane_holds_16384_jobs() {
+        let queue = Queue::default();
+        for lane in [Lane::Urgent, Lane::Routine] {
+            assert_eq!((0..16_385).filter(|_| push(&queue, lane, "", false).is_ok()).count(), 16_384);
+        }
+    }
 }
