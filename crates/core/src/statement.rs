@@ -3,14 +3,17 @@
 //! It is signed by the domain's continuity key, which invites and federation offers pin. A poller therefore needs
 //! no TLS root to believe it, and a replay is never taken for fresh.
 
-use serde::{Deserialize, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{IgnoredAny, SeqAccess, Visitor},
+};
 
 use crate::{
     Bundle, Now, PublicKey, Revocation, TrustDomain, X509Authority,
     bundle::{BundleError, Role},
     jws::{self, Unverified},
     key::Fingerprint,
-    succession::{self, Handover},
+    succession::{self, Handover, MAX_HANDOVERS},
     time::CLOCK_SKEW_SECONDS,
 };
 
@@ -88,14 +91,36 @@ pub struct Envelope {
     /// The standard bundle document.
     pub bundle: String,
     /// How earlier continuity keys lead to `key`, oldest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "first_handovers")]
     pub handovers: Vec<Handover>,
+}
+
+/// Keeps one more than are allowed. Nobody has signed the list, and all of it could take several times its size.
+fn first_handovers<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<Handover>, D::Error> {
+    struct First;
+    impl<'de> Visitor<'de> for First {
+        type Value = Vec<Handover>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("a list of handovers")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+            let first = std::iter::from_fn(|| items.next_element::<Handover>().transpose()).take(MAX_HANDOVERS + 1);
+            let first = first.collect::<Result<Vec<_>, _>>()?;
+            while items.next_element::<IgnoredAny>()?.is_some() {}
+            Ok(first)
+        }
+    }
+    list.deserialize_seq(First)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum StatementError {
     #[error("the statement is malformed: {0}")]
     Malformed(&'static str),
+    #[error("a statement has at most {MAX_BYTES} bytes and {MAX_HANDOVERS} handovers")]
+    TooLarge,
     #[error("the statement is signed by key {found}, not by the pinned key {pinned} or a successor of it")]
     WrongKey { pinned: Fingerprint, found: Fingerprint },
     #[error("the statement's signature is not valid")]
@@ -122,7 +147,12 @@ pub fn stamping_keys(bundle: &Bundle) -> Vec<Fingerprint> {
 
 impl Envelope {
     pub fn parse(json: &[u8]) -> Result<Self, StatementError> {
-        jws::parse_object(json).ok_or(StatementError::Malformed("it is not the expected JSON object"))
+        if json.len() > MAX_BYTES {
+            return Err(StatementError::TooLarge);
+        }
+        let envelope: Self =
+            jws::parse_object(json).ok_or(StatementError::Malformed("it is not the expected JSON object"))?;
+        if envelope.handovers.len() > MAX_HANDOVERS { Err(StatementError::TooLarge) } else { Ok(envelope) }
     }
 
     /// The key that claims to have signed. Believe it only if something else vouches for the sender.

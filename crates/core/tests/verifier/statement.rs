@@ -161,3 +161,21 @@ fn a_pin_leads_forward_along_unbroken_handovers_and_never_back() {
         assert!(matches!(poller.verify(&envelope, 0), Err(StatementError::WrongKey { .. })));
     }
 }
+
+#[test]
+fn a_statement_has_at_most_64_mib_and_1024_handovers() {
+    let of_size = |bytes: usize| Envelope::parse(&vec![0; bytes]);
+    assert!(matches!(of_size(64 << 20), Err(StatementError::Malformed(_))));
+    assert_eq!(of_size((64 << 20) + 1), Err(StatementError::TooLarge));
+
+    let [pinned, origin] = std::array::from_fn(|_| Origin::new());
+    let ending_in_ours = |count: usize| {
+        let mut handovers = vec![Handover { key: String::new(), token: String::new() }; count - 1];
+        handovers.push(handover(&pinned, &origin, "a.test", succession::TYPE));
+        Envelope::parse(json!(Envelope { handovers, ..origin.envelope() }).to_string().as_bytes())
+    };
+    assert!(pinned.verify(&ending_in_ours(1024).unwrap(), 0).is_ok());
+    for count in [1025, 1027] {
+        assert_eq!(ending_in_ours(count), Err(StatementError::TooLarge));
+    }
+}

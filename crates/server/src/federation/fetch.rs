@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, OnceLock},
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use bonafide_core::{
@@ -20,6 +20,7 @@ use rustls::{
     RootCertStore,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
 };
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{Profile, endpoint::STATEMENT_HEADER, partner::Fetched};
 use crate::state::Partner;
@@ -28,6 +29,9 @@ use crate::state::Partner;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// For a statement's body, which may list many revocations.
 const STATEMENT_BODY_TIMEOUT: Duration = Duration::from_mins(1);
+/// How many statements of more than [`USUAL_STATEMENT_BYTES`] may be in memory at once, of all partners together.
+const LARGE_STATEMENTS: usize = 4;
+const USUAL_STATEMENT_BYTES: usize = 1 << 20;
 const MAX_REDIRECTS: usize = 5;
 const MAX_ETAG_BYTES: usize = 255;
 
@@ -68,6 +72,8 @@ pub struct Answer {
     /// On our clock, no later than when the origin vouched for it.
     pub confirmed: Uptime,
     pub skew_ms: Option<i64>,
+    /// Of a large statement. Keep it until that is stored.
+    pub turn: Option<SemaphorePermit<'static>>,
 }
 
 /// A target must be a valid endpoint URL itself. The client's `https_only` sees to its scheme.
@@ -129,18 +135,35 @@ async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, PollErr
     tokio::time::timeout(limit, work).await.map_err(|_| PollError::timeout())?
 }
 
-async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>, PollError> {
+/// Adds to `body`. True if it has ended, and false once it is longer than `limit`.
+async fn read_on(response: &mut Response, body: &mut Vec<u8>, limit: usize) -> Result<bool, PollError> {
     if response.status() != StatusCode::OK {
         return Err(PollError::new("status", format!("the endpoint answered {}", response.status())));
     }
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        if body.len() + chunk.len() > limit {
-            return Err(PollError::new("too_large", format!("the answer is larger than {} MiB", limit >> 20)));
-        }
+    while body.len() <= limit {
+        let Some(chunk) = response.chunk().await? else { return Ok(true) };
         body.extend_from_slice(&chunk);
     }
-    Ok(body)
+    Ok(false)
+}
+
+async fn whole_body(mut response: Response, mut begun: Vec<u8>, limit: usize) -> Result<Vec<u8>, PollError> {
+    if read_on(&mut response, &mut begun, limit).await? {
+        return Ok(begun);
+    }
+    Err(PollError::new("too_large", format!("the answer is larger than {} MiB", limit >> 20)))
+}
+
+/// A large one comes with its turn. The wait for that does not count against the partner's time.
+async fn statement_body(mut response: Response) -> Result<(Vec<u8>, Option<SemaphorePermit<'static>>), PollError> {
+    static TURNS: Semaphore = Semaphore::const_new(LARGE_STATEMENTS);
+    let (mut json, began) = (Vec::new(), Instant::now());
+    if within(STATEMENT_BODY_TIMEOUT, read_on(&mut response, &mut json, USUAL_STATEMENT_BYTES)).await? {
+        return Ok((json, None));
+    }
+    let left = STATEMENT_BODY_TIMEOUT.saturating_sub(began.elapsed());
+    let turn = TURNS.acquire().await.ok();
+    Ok((within(left, whole_body(response, json, statement::MAX_BYTES)).await?, turn))
 }
 
 /// Fetches a standard bundle. `None` if the endpoint says that it serves statements, which we then want instead.
@@ -166,12 +189,12 @@ pub async fn bundle(client: &Client, url: &Url, held: Option<&Partner>) -> Resul
             _ => {
                 let etag =
                     text(header::ETAG).filter(|etag| etag.len() <= MAX_ETAG_BYTES).unwrap_or_default().to_owned();
-                let bundle = Bundle::from_json(&body(response, bundle::MAX_DOCUMENT_BYTES).await?);
+                let bundle = Bundle::from_json(&whole_body(response, Vec::new(), bundle::MAX_DOCUMENT_BYTES).await?);
                 (Arc::new(bundle.map_err(|error| PollError::new("malformed", error))?), etag)
             }
         };
         let fetched = Fetched { bundle, etag, statement: None, pin: None, confirmed_at: asked.unix() };
-        Ok(Some(Answer { fetched, confirmed: asked.uptime, skew_ms }))
+        Ok(Some(Answer { fetched, confirmed: asked.uptime, skew_ms, turn: None }))
     })
     .await
 }
@@ -220,18 +243,19 @@ pub async fn statement(client: &Client, request: StatementRequest<'_>) -> Result
         (response, asked) = request.send(client, response.url().clone(), &nonce).await?;
     }
     let now = clock::now();
-    let json = within(STATEMENT_BODY_TIMEOUT, body(response, statement::MAX_BYTES)).await?;
+    let (json, turn) = statement_body(response).await?;
 
     let (domain, pin) = (request.domain.clone(), request.pin);
     let verify = move || {
         let (envelope, refused) = (parse_envelope(&json)?, |error| PollError::new("statement", error));
+        drop(json);
         let key = envelope.claimed_key().map_err(refused)?.fingerprint();
         let (statement, bundle) = envelope.verify(&domain, pin.unwrap_or(key), &nonce, now).map_err(refused)?;
-        Ok::<_, PollError>((statement, bundle, key))
+        Ok::<_, PollError>((statement, bundle, key, turn))
     };
     // On a thread of its own: whoever holds the URL can send 64 MiB to parse.
     let verified = tokio::task::spawn_blocking(verify).await.map_err(|error| PollError::new("setup", error))?;
-    let (statement, bundle, key) = verified?;
+    let (statement, bundle, key, turn) = verified?;
     // It was signed after our nonce was made and the hold was over, however long it then took to get here.
     let signed = now.uptime.min(asked + Duration::from_millis(statement.held_ms));
     let confirmed = signed - Duration::from_millis(statement.age_ms);
@@ -242,5 +266,6 @@ pub async fn statement(client: &Client, request: StatementRequest<'_>) -> Result
         fetched: Fetched { bundle: Arc::new(bundle), etag, statement: Some((statement, key)), pin, confirmed_at },
         confirmed,
         skew_ms,
+        turn,
     })
 }

@@ -234,7 +234,7 @@ impl Poller {
             after: held.as_ref().and_then(|held| held.statement_sequence),
             wait: if may_hold { hold } else { Duration::ZERO },
         };
-        let Answer { fetched, confirmed, skew_ms } = if source.pin.is_some() {
+        let Answer { fetched, confirmed, skew_ms, turn: _turn } = if source.pin.is_some() {
             // A poll that fails or is cut short takes its connection with it.
             let client = self.unauthenticated.take().map_or_else(fetch::unauthenticated_client, Ok)?;
             let answer = fetch::statement(&client, request).await?;
