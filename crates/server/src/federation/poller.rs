@@ -250,16 +250,19 @@ impl Poller {
         };
 
         let is_news = held.as_ref().is_none_or(|held| fetched.differs_from(held));
-        let replaces_bundle =
-            held.as_ref().is_some_and(|held| held.statement_sequence.is_some() && held.bundle != fetched.bundle);
+        let replaces_bundle = held.as_ref().is_some_and(|held| {
+            held.statement_sequence.is_some() == fetched.statement.is_some() && held.bundle != fetched.bundle
+        });
         let mut round = match &fetched.statement {
-            // Each new bundle goes whole to the store and to every agent.
-            Some(_) if replaces_bundle => asked.elapsed() + SHORTEST_HINT,
             None => jittered(interval(fetched.bundle.refresh_hint, bounds)),
             Some(_) if is_news || !may_hold => SHORTEST_ROUND,
             // Matters only if the partner answers before the hold is over, as it does when it stops.
             Some(_) => (hold / 2).min(SHORTEST_HINT),
         };
+        // Each new bundle goes whole to the store and to every agent.
+        if replaces_bundle {
+            round = round.max(asked.elapsed() + SHORTEST_HINT);
+        }
         let on_disk_is_old = held.is_some_and(|held| {
             fetched.confirmed_at.abs_diff(held.confirmed_at) > seconds(bounds.max_stale / 4).unsigned_abs()
         });
