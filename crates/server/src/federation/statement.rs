@@ -17,11 +17,13 @@ use crate::{
     Context,
     issue::cannot_sign,
     rotation::ring_of,
-    state::{Purpose, SealedKey},
+    state::{Purpose, SealedKey, revocations::weight},
 };
 
 /// The longest that a poll is held while nothing changes.
 pub const MAX_HOLD: Duration = Duration::from_secs(30);
+/// Of the revocations in a statement that any number of strangers may leave unread.
+const USUAL_WEIGHT: usize = 128 << 10;
 
 /// A poller's nonce, of a length that we sign.
 pub struct Nonce(String);
@@ -57,7 +59,7 @@ impl Draft {
 
     /// Whether it is worth a thread and a turn of its own.
     pub fn is_large(&self) -> bool {
-        self.revocations().nth(1000).is_some()
+        self.revocations().try_fold(USUAL_WEIGHT, |left, revocation| left.checked_sub(weight(revocation))).is_none()
     }
 }
 
