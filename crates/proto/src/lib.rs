@@ -113,5 +113,6 @@ pub mod spire {
     }
 }
 
-/// The largest message that a client takes from one of our daemons. Trust with many revocations is the largest.
-pub const MAX_RESPONSE_BYTES: usize = 128 << 20;
+/// The largest message that a client takes from one of our daemons. A node's first update is the largest: it has our
+/// revocations (40 MiB), partners' bundles and revocations (64), edges (32), policies (64) and migrations' members (16).
+pub const MAX_RESPONSE_BYTES: usize = 256 << 20;

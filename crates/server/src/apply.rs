@@ -225,19 +225,22 @@ impl<'a> Run<'a, '_> {
 
     fn edges(&mut self, declared: Vec<(Line, EdgeRecord, Option<Bundle>)>) -> Result<(), Status> {
         let mut lines = HashMap::new();
-        for (line, edge, bundle) in declared {
-            if let Some(first) = lines.insert(edge.domain.clone(), line) {
-                return Err(declared_twice(line, first, "edge"));
+        for (line, edge, _) in &declared {
+            if let Some(first) = lines.insert(edge.domain.clone(), *line) {
+                return Err(declared_twice(*line, first, "edge"));
             }
-            self.edge(edge, bundle).map_err(at(line))?;
         }
+        // Taken out first, to make room.
+        let mut removed = Vec::new();
         for (name, old) in self.state.edges.iter().filter(|(_, old)| self.prune && !lines.contains_key(&old.domain)) {
             if self.write.review().is_some_and(|review| !review.covers_edge(old)) {
                 continue;
             }
             federation::remove_edge(self.write, self.state, &old.domain);
-            self.differences.push([Some(Item::edge(old.clone(), self.state.partners.get(name))), None]);
+            removed.push([Some(Item::edge(old.clone(), self.state.partners.get(name))), None]);
         }
+        declared.into_iter().try_for_each(|(line, edge, bundle)| self.edge(edge, bundle).map_err(at(line)))?;
+        self.differences.extend(removed);
         Ok(())
     }
 
@@ -263,7 +266,7 @@ impl<'a> Run<'a, '_> {
                 return Ok(());
             }
             federation::put_edge(self.write, state, "edge.update", EdgeRecord { source, ..new })?;
-            bundle.map(|bundle| federation::set_by_hand(self.write, &old.domain, bundle));
+            bundle.map(|bundle| federation::set_by_hand(self.write, state, &old.domain, bundle)).transpose()?;
         } else {
             federation::start_edge(self.write, state, "edge.add", new, bundle)?;
         }

@@ -82,7 +82,7 @@ impl Federation for Api {
             }
             let edge =
                 federation::put_edge(write, state, "edge.update", EdgeRecord { source: old.source.clone(), ..edge })?;
-            bundle.map(|bundle| federation::set_by_hand(write, &edge.domain, bundle));
+            bundle.map(|bundle| federation::set_by_hand(write, state, &edge.domain, bundle)).transpose()?;
             Ok(())
         })
         .await

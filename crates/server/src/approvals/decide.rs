@@ -144,7 +144,7 @@ fn apply_one(write: &mut Write<'_>, state: &State, difference: &Difference, made
             (old, None) => old.into_iter().for_each(|old| federation::remove_edge(write, state, &old.domain)),
         },
         Partner::KIND => match difference.sides::<Partner>() {
-            (_, Some(new)) => _ = federation::set_by_hand(write, &new.domain, (*new.bundle).clone()),
+            (_, Some(new)) => _ = federation::set_by_hand(write, state, &new.domain, (*new.bundle).clone())?,
             (old, None) => old.into_iter().for_each(|old| federation::forget_partner(write, state, &old.domain)),
         },
         PolicyVersion::KIND => match new::<PolicyVersion>(difference) {

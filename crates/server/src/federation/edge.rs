@@ -13,7 +13,11 @@ use prost::Message;
 use reqwest::Url;
 use tonic::Status;
 
-use super::{forget_partner, set_by_hand};
+use super::{
+    forget_partner,
+    partner::{OWN_SHARE, check_room_for},
+    set_by_hand,
+};
 use crate::{
     log::Write,
     options,
@@ -22,6 +26,8 @@ use crate::{
 
 const MAX_EDGES: usize = 1000;
 const MAX_EDGE_BYTES: usize = 256 << 10;
+/// Agents get all edges in one message. Each is sure of its own share, and they have this in common.
+const SHARED_ROOM: usize = 16 << 20;
 const MAX_URL_BYTES: usize = 2048;
 const MAX_ACTION_BYTES: usize = 255;
 const LONGEST_BOUND: Duration = Duration::from_hours(50 * 365 * 24);
@@ -59,6 +65,8 @@ pub struct EdgeRecord {
     pub revision: u64,
     /// The revision at which an operator last set the source. What an earlier one says is void.
     pub source_revision: u64,
+    /// What [`Self::measure`] gave when it was stored or read.
+    pub bytes: usize,
 }
 
 pub fn https_url(text: &str) -> Result<Url, Invalid> {
@@ -84,7 +92,23 @@ impl EdgeRecord {
     /// What a bundle or relationship from SPIRE's API means.
     pub fn whole_domain(domain: TrustDomain) -> Self {
         let limits = Arc::new(Edge::whole_domain(&domain));
-        Self { domain, source: None, limits, own_bounds: [None; 3], expires_at: None, revision: 0, source_revision: 0 }
+        Self {
+            domain,
+            source: None,
+            limits,
+            own_bounds: [None; 3],
+            expires_at: None,
+            revision: 0,
+            source_revision: 0,
+            bytes: 0,
+        }
+    }
+
+    /// Its size without what the server adds, so that an edge which was taken is never too large later.
+    fn measure(&self) -> usize {
+        let mut message = v1::Edge { revision: 0, source_revision: 0, ..v1::Edge::from(self) };
+        message.source.iter_mut().for_each(|source| source.pin.clear());
+        message.encoded_len()
     }
 
     pub fn pin(&self) -> Option<Fingerprint> {
@@ -135,11 +159,25 @@ impl EdgeRecord {
         if self.own_bounds.iter().flatten().any(|bound| *bound > LONGEST_BOUND) {
             return refuse("a bound is at most 50 years".into());
         }
-        if v1::Edge::from(self).encoded_len() > MAX_EDGE_BYTES {
+        if self.bytes > MAX_EDGE_BYTES {
             return refuse("it is larger than 256 KiB".into());
         }
         options::bounds(Bounds::default(), self.own_bounds).map(drop).or_else(|error| refuse(error.0))
     }
+}
+
+fn check_room(write: &Write<'_>, state: &State, edge: &EdgeRecord, old: Option<&EdgeRecord>) -> Result<(), Status> {
+    let all = || write.under::<EdgeRecord>("", |state| &state.edges);
+    let may_be_full = state.edges.len() + write.changed::<EdgeRecord>() >= MAX_EDGES;
+    if old.is_none() && may_be_full && all().len() >= MAX_EDGES {
+        return Err(Status::resource_exhausted(format!("a domain has at most {MAX_EDGES} edges")));
+    }
+    let excess = |edge: &EdgeRecord| edge.bytes.saturating_sub(OWN_SHARE);
+    let growth = excess(edge).saturating_sub(old.map_or(0, excess));
+    if growth > 0 && growth + all().iter().map(|one| excess(one)).sum::<usize>() > SHARED_ROOM {
+        return Err(Status::resource_exhausted("all edges together take at most 16 MiB, beyond 16 KiB each"));
+    }
+    Ok(())
 }
 
 /// Checks an edge and stores it. If its source is not the stored one's, it counts as new.
@@ -149,14 +187,10 @@ pub fn put_edge(
     action: &'static str,
     edge: EdgeRecord,
 ) -> Result<Arc<EdgeRecord>, Status> {
+    let edge = EdgeRecord { bytes: edge.measure(), ..edge };
     edge.check(write.domain())?;
     let old = write.get::<EdgeRecord>(edge.domain.as_str());
-    if old.is_none()
-        && !state.edges.contains_key(edge.domain.as_str())
-        && state.edges.len() + write.changed::<EdgeRecord>() >= MAX_EDGES
-    {
-        return Err(Status::resource_exhausted(format!("a domain has at most {MAX_EDGES} edges")));
-    }
+    check_room(write, state, &edge, old.as_deref())?;
     let source_revision = old.filter(|old| old.source == edge.source).map_or(write.revision, |old| old.source_revision);
     Ok(write.put_audited(action, edge.domain.clone(), EdgeRecord { revision: write.revision, source_revision, ..edge }))
 }
@@ -172,8 +206,9 @@ pub fn start_edge(
     if edge.needs_bundle() && bundle.is_none() {
         return Err(Invalid::new("edge", format!("it needs a bundle of {} to start from", edge.domain)).into());
     }
+    bundle.iter().try_for_each(|bundle| check_room_for(write, state, &edge.domain, bundle))?;
     let edge = put_edge(write, state, action, edge)?;
-    bundle.map(|bundle| set_by_hand(write, &edge.domain, bundle));
+    bundle.map(|bundle| set_by_hand(write, state, &edge.domain, bundle)).transpose()?;
     Ok(())
 }
 
@@ -237,7 +272,7 @@ impl TryFrom<v1::Edge> for EdgeRecord {
 
     fn try_from(edge: v1::Edge) -> Result<Self, Invalid> {
         let own_bounds = [edge.revocation_bound_ms, edge.max_stale_ms, edge.max_svid_ttl_ms];
-        Ok(Self {
+        let record = Self {
             domain: parse("trust domain", &edge.trust_domain)?,
             source: edge.source.map(TryInto::try_into).transpose()?,
             limits: Arc::new(edge.limits.unwrap_or_default().try_into()?),
@@ -245,6 +280,8 @@ impl TryFrom<v1::Edge> for EdgeRecord {
             expires_at: edge.expires_at,
             revision: edge.revision,
             source_revision: edge.source_revision,
-        })
+            bytes: 0,
+        };
+        Ok(Self { bytes: record.measure(), ..record })
     }
 }

@@ -19,7 +19,7 @@ use bonafide_tls::clock;
 pub use edge::{EdgeRecord, Profile, Source, https_url, put_edge, remove_edge, start_edge};
 pub use endpoint::serve;
 pub use fetch::{PollError, unauthenticated_client};
-pub use partner::{forget_partner, set_by_hand};
+pub use partner::{check_room_for, forget_partner, set_by_hand};
 pub use poller::{PollStatus, Pollers};
 pub use web_identity::web_identity;
 

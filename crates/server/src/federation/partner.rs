@@ -17,7 +17,7 @@ use crate::{
 
 /// Agents get all of `Trust` in one message, so partners together must not outgrow it: each is sure of its own share,
 /// and they have the rest in common.
-const OWN_SHARE: usize = 16 << 10;
+pub(super) const OWN_SHARE: usize = 16 << 10;
 const SHARED_ROOM: usize = 48 << 20;
 const MAX_AUDITED_KEYS: usize = 8;
 
@@ -49,7 +49,13 @@ pub fn forget_partner(write: &mut Write<'_>, state: &State, domain: &TrustDomain
 }
 
 /// Takes an operator's word for a bundle. Only a statement can mark a key as stamping.
-pub fn set_by_hand(write: &mut Write<'_>, domain: &TrustDomain, mut bundle: Bundle) -> Arc<Partner> {
+pub fn set_by_hand(
+    write: &mut Write<'_>,
+    state: &State,
+    domain: &TrustDomain,
+    mut bundle: Bundle,
+) -> Result<Arc<Partner>, Status> {
+    check_room_for(write, state, domain, &bundle)?;
     bundle.x509_authorities.iter_mut().for_each(|root| root.stamping = false);
     bundle.jwt_authorities.iter_mut().for_each(|key| key.stamping = false);
     let partner = Partner {
@@ -62,7 +68,13 @@ pub fn set_by_hand(write: &mut Write<'_>, domain: &TrustDomain, mut bundle: Bund
         confirmed_at: write.now.unix(),
         version: write.revision,
     };
-    write.put_audited("federated_bundle.set", domain, partner)
+    Ok(write.put_audited("federated_bundle.set", domain, partner))
+}
+
+/// For asking ahead, where a refused item of a batch must leave nothing behind.
+pub fn check_room_for(write: &Write<'_>, state: &State, domain: &TrustDomain, bundle: &Bundle) -> Result<(), Status> {
+    let bytes = bundle.encoded_bytes();
+    if bytes > OWN_SHARE && bytes > room_for(write, state, domain) { Err(no_room()) } else { Ok(()) }
 }
 
 /// Stores a poll's result, unless the edge has gone or changed meanwhile, or the result is older than what we hold.
@@ -95,7 +107,7 @@ pub fn accept(write: &mut Write<'_>, state: &State, polled: &EdgeRecord, fetched
 
     let statement_sequence = fetched.statement.as_ref().map(|(statement, _)| statement.sequence);
     let held_sequence = held.and_then(|held| held.statement_sequence);
-    let room = room_for(state, domain).checked_sub(fetched.bundle.encoded_bytes()).ok_or_else(no_room)?;
+    let room = room_for(write, state, domain).checked_sub(fetched.bundle.encoded_bytes()).ok_or_else(no_room)?;
     let revocations_changed = match fetched.statement {
         Some((statement, _)) => store_revocations(write, state, statement, held_sequence, room)?,
         None => false,
@@ -121,14 +133,17 @@ pub fn accept(write: &mut Write<'_>, state: &State, polled: &EdgeRecord, fetched
 }
 
 /// How many bytes of bundle and revocations `domain` may have, beside what the other partners hold.
-fn room_for(state: &State, domain: &TrustDomain) -> usize {
-    let others = state.partners.values().filter(|partner| partner.domain != *domain);
+fn room_for(write: &Write<'_>, state: &State, domain: &TrustDomain) -> usize {
+    let all = write.under::<Partner>("", |state| &state.partners);
+    let others = all.iter().filter(|partner| partner.domain != *domain);
     let sizes = others.map(|other| other.bundle.encoded_bytes() + state.revocations.carried_weight(&other.domain));
     OWN_SHARE + SHARED_ROOM.saturating_sub(sizes.map(|size| size.saturating_sub(OWN_SHARE)).sum())
 }
 
 fn no_room() -> Status {
-    Status::resource_exhausted("the partner's bundle and revocations are over 40 MiB, or all partners' over 48 MiB")
+    Status::resource_exhausted(
+        "the partner's revocations are over 40 MiB, or all partners' bundles and revocations over 48 MiB",
+    )
 }
 
 /// True if the list changed.
@@ -154,13 +169,13 @@ fn store_revocations(
         Target::Node(_) | Target::Credential(_) => true,
         Target::Block(_) => false,
     };
-    let mut total = if since.is_some() { state.revocations.carried_weight(&domain) } else { 0 };
+    let held_weight = if since.is_some() { state.revocations.carried_weight(&domain) } else { 0 };
+    let revocations: Vec<_> = revocations.into_iter().filter(is_its_own).collect();
+    if held_weight + revocations.iter().map(weight).sum::<usize>() > room.min(MAX_WEIGHT) {
+        return Err(no_room());
+    }
     let (mut listed, mut changed) = (HashSet::new(), false);
-    for revocation in revocations.into_iter().filter(is_its_own) {
-        total += weight(&revocation);
-        if total > room.min(MAX_WEIGHT) {
-            return Err(no_room());
-        }
+    for revocation in revocations {
         let record = RevocationRecord { domain: domain.clone(), revocation, own: None };
         let key = record.key();
         if listed.insert(key.clone()) && state.revocations.get(&key).is_none() {

@@ -1,6 +1,10 @@
 //! One write in the making: it reads the state with all earlier writes of its commit laid over it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Bound,
+    sync::Arc,
+};
 
 use bonafide_core::{
     CredentialName, Entry, Now, Serial, SpiffeId, Target, TrustDomain, entry::Position, key::Fingerprint,
@@ -162,6 +166,16 @@ impl<'a> Write<'a> {
     /// How many records of a kind this commit has changed so far.
     pub fn changed<T: Stored>(&self) -> usize {
         self.pending.latest.get(&T::KIND).map_or(0, HashMap::len)
+    }
+
+    /// The records of a kind whose keys begin with `prefix`, in no order. `stored` says where the state keeps them.
+    pub fn under<T: Stored>(&self, prefix: &str, stored: fn(&State) -> &BTreeMap<Arc<str>, Arc<T>>) -> Vec<Arc<T>> {
+        let (stored, none) = (stored(self.state), HashMap::new());
+        let changed = self.pending.latest.get(&T::KIND).unwrap_or(&none);
+        let from = stored.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        let kept = from.take_while(|(key, _)| key.starts_with(prefix)).filter(|(key, _)| !changed.contains_key(*key));
+        let written = changed.keys().filter(|key| key.starts_with(prefix)).filter_map(|key| self.get::<T>(key));
+        kept.map(|(_, record)| record.clone()).chain(written).collect()
     }
 
     pub fn put<T: Stored>(&mut self, record: T) -> Arc<T> {

@@ -31,6 +31,8 @@ const MAX_PER_AUDIENCE: usize = 64;
 const MAX_GROUPS: usize = 100;
 /// Of all a migration's members together.
 const MAX_MEMBER_BYTES: usize = 64 << 10;
+/// Of all migrations together, since one node may need them all in one message.
+const MAX_ALL_MEMBER_BYTES: usize = 16 << 20;
 const QUIET_PERIODS: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(366 * 24);
 
 fn check_name(what: &str, name: &str) -> Result<(), Invalid> {
@@ -177,10 +179,14 @@ pub(super) fn groups<'a>(migration: &'a mut Migration, name: &str) -> Result<Vec
     Ok(found)
 }
 
-fn check_groups(groups: &[Group]) -> Result<(), Status> {
-    let (mut seen, mut bytes) = (HashSet::new(), 0);
+fn member_bytes(groups: &[Group]) -> usize {
+    groups.iter().flat_map(|group| &group.members).map(|member| member.as_id().as_str().len()).sum()
+}
+
+/// `of_others` is what the members of all other migrations take.
+fn check_groups(groups: &[Group], of_others: usize) -> Result<(), Status> {
+    let (mut seen, bytes) = (HashSet::new(), member_bytes(groups));
     for member in groups.iter().flat_map(|group| &group.members) {
-        bytes += member.as_id().as_str().len();
         if !seen.insert(member) {
             return Err(Invalid::new("member", format!("{member} is listed twice, here or in another group")).into());
         }
@@ -190,6 +196,9 @@ fn check_groups(groups: &[Group]) -> Result<(), Status> {
             "a migration has up to {MAX_GROUPS} groups, and 64 KiB of members"
         )));
     }
+    if of_others + bytes > MAX_ALL_MEMBER_BYTES {
+        return Err(Status::resource_exhausted("all migrations together have up to 16 MiB of members"));
+    }
     Ok(())
 }
 
@@ -198,8 +207,9 @@ impl Operation<'_> {
     pub async fn set_group(&self, name: String, members: &[String]) -> Result<(), Status> {
         check_name("group", &name)?;
         let members: Vec<IdPrefix> = parse_all("member", members)?;
-        let change = self.change(Some("migration.group"), move |record, _, _| {
+        let change = self.change(Some("migration.group"), move |record, _, state| {
             let migration = &mut record.migration;
+            let of_others = state.migrations.member_bytes - member_bytes(&migration.groups);
             if members.is_empty() {
                 groups(migration, &name)?;
                 migration.groups.retain(|group| group.name != name);
@@ -209,7 +219,7 @@ impl Operation<'_> {
                 let percent = if migration.stage == Stage::SvidOnly { 100 } else { 0 };
                 migration.groups.push(Group { name, members, percent, is_rolled_back: false });
             }
-            check_groups(&migration.groups)
+            check_groups(&migration.groups, of_others)
         });
         change.await.map(drop)
     }

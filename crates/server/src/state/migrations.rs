@@ -22,6 +22,8 @@ pub struct Migrations {
     pub records: BTreeMap<Arc<str>, Arc<MigrationRecord>>,
     pub secrets: BTreeMap<Arc<str>, Arc<StoredSecret>>,
     pub receivers: BTreeMap<Arc<str>, Arc<ReceiverRecord>>,
+    /// Of all their groups.
+    pub member_bytes: usize,
     by_audience: HashMap<String, Names>,
     by_principal: HashMap<SpiffeId, Names>,
     by_member: HashMap<SpiffeId, Names>,
@@ -83,6 +85,8 @@ impl Migrations {
         mark(&mut self.by_audience, &record.audience, name, is_there);
         mark(&mut self.by_principal, &record.principal, name, is_there);
         members(record).for_each(|member| mark(&mut self.by_member, member, name, is_there));
+        let bytes: usize = members(record).map(|member| member.as_str().len()).sum();
+        self.member_bytes = if is_there { self.member_bytes + bytes } else { self.member_bytes - bytes };
     }
 }
 

@@ -60,6 +60,7 @@ fn put(write: &mut Write<'_>, state: &State, how: Put, message: types::Bundle) -
         }
         _ => given,
     };
+    federation::check_room_for(write, state, &domain, &bundle)?;
     match write.get::<EdgeRecord>(domain.as_str()) {
         Some(edge) if edge.pin().is_some() => {
             return Err(Status::failed_precondition(
@@ -69,7 +70,7 @@ fn put(write: &mut Write<'_>, state: &State, how: Put, message: types::Bundle) -
         Some(_) => {}
         None => _ = federation::put_edge(write, state, "edge.add", EdgeRecord::whole_domain(domain.clone()))?,
     }
-    Ok(federation::set_by_hand(write, &domain, bundle))
+    federation::set_by_hand(write, state, &domain, bundle)
 }
 
 fn delete(write: &mut Write<'_>, state: &State, name: &str, mode: Mode) -> Result<(), Status> {

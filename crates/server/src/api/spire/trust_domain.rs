@@ -90,12 +90,14 @@ fn put(
         return Err(Invalid::new("relationship", "its bundle is of another trust domain").into());
     }
     let (bundle, source) = (bundle.map(spire::bundle).transpose()?, Source::new(url, profile, edge.pin())?);
+    // Such a bundle only serves to reach the endpoint, and a pinned edge takes none without a statement.
+    let bundle = bundle.filter(|_| edge.pin().is_none());
+    bundle.iter().try_for_each(|bundle| federation::check_room_for(write, state, &domain, bundle))?;
 
     let action = if update.is_some() { "edge.update" } else { "edge.add" };
     let edge =
         federation::put_edge(write, state, action, EdgeRecord { source: Some(source), expires_at: None, ..edge })?;
-    // Such a bundle only serves to reach the endpoint, and a pinned edge takes none without a statement.
-    bundle.filter(|_| edge.pin().is_none()).map(|bundle| federation::set_by_hand(write, &domain, bundle));
+    bundle.map(|bundle| federation::set_by_hand(write, state, &domain, bundle)).transpose()?;
     Ok(edge)
 }
 
