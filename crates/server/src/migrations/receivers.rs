@@ -26,6 +26,7 @@ const MAX_SUMMED_USERS: usize = 1000;
 /// A stopped receiver is listed this long, which outlasts any repeat of its last report. Then only its counts stay.
 const LISTED_FOR_MS: i64 = 10 * 60 * 1000;
 const MAX_REASON_BYTES: usize = 1024;
+const OTHERS: &str = "others";
 /// The record that holds the counts of receivers that are no longer listed.
 const SUM: &str = "sum";
 
@@ -66,8 +67,9 @@ impl Counts {
                 sum.revoked = sum.revoked.saturating_add(row.revoked);
             }
             for (name, uses) in &counts.users {
-                let has_room = users.len() < MAX_SUMMED_USERS || users.contains_key(name);
-                let sum = users.entry(if has_room { name.clone() } else { "others".into() }).or_default();
+                let named = users.len() - usize::from(users.contains_key(OTHERS));
+                let has_room = named < MAX_SUMMED_USERS || users.contains_key(name);
+                let sum = users.entry(if has_room { name.clone() } else { OTHERS.into() }).or_default();
                 sum.calls = sum.calls.saturating_add(uses.calls);
                 sum.last_at_ms = sum.last_at_ms.max(uses.last_at_ms);
             }
@@ -150,13 +152,11 @@ impl Context {
                     let refusal = Status::failed_precondition("the receiver does not serve the migration's audience");
                     return if report.is_last { Ok(()) } else { Err(refusal) };
                 }
-                let (all, own) = (format!("{migration}/"), format!("{migration}/{}-", node.number));
-                if state.migrations.receivers_under(&own).filter(|one| one.takes_room(now)).count() >= MAX_PER_NODE {
-                    return Err(Status::resource_exhausted(format!("a node has up to {MAX_PER_NODE} receivers")));
-                }
+                let all = format!("{migration}/");
                 due.extend(state.migrations.receivers_under(&all).filter(|one| one.is_due(now)).map(|one| one.place()));
             }
         }
+        let of_node = format!("{migration}/{}-", node.number);
         let write = self.log.write(SERVER_ACTOR, move |write| {
             let record = write.get::<super::MigrationRecord>(&migration);
             let held = write.get::<ReceiverRecord>(&fresh.place());
@@ -164,6 +164,10 @@ impl Context {
                 || held.as_ref().is_some_and(|held| held.sequence >= report.sequence)
             {
                 return Ok(());
+            }
+            let beside = || write.under::<ReceiverRecord>(&of_node, |state| &state.migrations.receivers);
+            if held.is_none() && beside().iter().filter(|one| one.takes_room(now)).count() >= MAX_PER_NODE {
+                return Err(Status::resource_exhausted(format!("a node has up to {MAX_PER_NODE} receivers")));
             }
             let due: Vec<_> =
                 due.iter().filter_map(|key| write.get::<ReceiverRecord>(key)).filter(|one| one.is_due(now)).collect();
