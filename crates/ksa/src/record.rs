@@ -260,7 +260,9 @@ mod tests {
 
         let filler = |lifetime| (Arc::new(Grant { lifetime, ..Grant::default() }), until(200));
         record.tokens.grants.reserve(MAX_ENTRIES);
-        record.tokens.grants.extend((1..MAX_ENTRIES as i64).map(filler));
+        record.tokens.grants.extend((2..300_000).map(filler));
+        record.add(grant("last"), until(5000), 110).unwrap();
+        assert!(record.tokens.grants.len() == 300_000 && record.tokens.gaps.is_empty());
         record.add(Grant { pod: Some(Named::default()), ..grant("pod's") }, until(9000), 150).unwrap();
         record.add(grant("unbound"), until(5000), 120).unwrap();
         assert_eq!(record.tokens.grants.len(), MAX_ENTRIES);
