@@ -24,7 +24,8 @@ const LIMITS: grpc::Limits = grpc::Limits { concurrent_calls: 1024, keep_alive: 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// How many requests of more than [`USUAL_REQUEST_BYTES`] may be arriving.
 const LARGE_REQUESTS: usize = 64;
-const USUAL_REQUEST_BYTES: usize = 16 << 10;
+/// With the five bytes that precede a message.
+const USUAL_REQUEST_BYTES: usize = (16 << 10) + 5;
 
 pub enum Door {
     File(UnixSocket),
