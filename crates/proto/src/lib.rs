@@ -19,7 +19,9 @@ pub mod invite;
 pub mod ksa;
 #[cfg(feature = "bonafide")]
 pub mod policy_stream;
+pub mod search;
 mod sliced;
+pub mod strangers;
 #[cfg(feature = "bonafide")]
 pub mod trust_stream;
 pub mod x509pop;

@@ -122,20 +122,21 @@ async fn accept_forever<S: Side>(
             }
             Either::Right(unix) => (Either::Right(listen::accept(|| unix.listener.accept()).await.0), None),
         };
-        let max_connections = settings[0].borrow().max_connections;
-        if places.strong_count() > max_connections {
-            common.metrics.refused_connection("max_connections", "this side has as many as max_connections allows");
-            continue;
-        }
-        // One address may fill the room, since it may be a load balancer's. It then makes way for any other.
-        let in_all = half_of_descriptors.min(max_connections - max_connections / 4);
-        let room = Room { per_address: in_all, in_all };
+        // The listeners hold one themselves.
+        let (taken, max_connections) = (places.strong_count().saturating_sub(1), settings[0].borrow().max_connections);
+        let room = Room::at_receiver(taken, max_connections, half_of_descriptors);
         let stranger = match address.filter(|_| S::IS_PUBLIC).map(|address| common.strangers.admit(address, room)) {
+            Some(Some(stranger)) => Some(stranger),
+            _ if taken >= max_connections => {
+                let detail = "this side has as many as max_connections allows";
+                common.metrics.refused_connection("max_connections", detail);
+                continue;
+            }
             Some(None) => {
                 common.metrics.refused_connection("strangers", "too many callers have yet to show a credential");
                 continue;
             }
-            admitted => admitted.flatten(),
+            None => None,
         };
         let worker = common.workers.least_busy();
         let (settings, open, place) = (settings[worker.index].clone(), open.clone(), places.upgrade());

@@ -76,6 +76,17 @@ mod tests {
     }
 
     #[test]
+    fn a_thousand_chains_are_kept() {
+        let ((trust, leaf), chains) = (domain(), KnownChains::default());
+        let peer = chains.verify(std::slice::from_ref(&leaf), &trust, clock::now()).unwrap();
+        for number in 1..=1000_u32 {
+            assert!(chains.lock().contains_key(&vec![leaf.to_vec()]), "{number}");
+            chains.lock().insert(vec![number.to_be_bytes().to_vec()], (peer.clone(), Arc::default()));
+        }
+        assert!(!chains.lock().contains_key(&vec![leaf.to_vec()]));
+    }
+
+    #[test]
     fn a_known_chain_is_refused_whenever_an_unknown_one_would_be() {
         let ((trust, leaf), (other_root, impostor), now) = (domain(), domain(), clock::now());
         let chains = KnownChains::default();

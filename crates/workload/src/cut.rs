@@ -142,11 +142,20 @@ pub struct Cuttable<S, L: Lease> {
     // Two, since the halves of a split stream wait in different tasks.
     reader: Waiter<L>,
     writer: Waiter<L>,
+    /// Counts it among a server's connections, also after an upgrade.
+    #[cfg(feature = "receiver")]
+    pub(crate) place: Option<std::sync::Arc<()>>,
 }
 
 impl<S: Unpin, L: Lease + Clone> Cuttable<S, L> {
     pub(crate) fn new(stream: S, lease: L) -> Self {
-        Self { stream, reader: Waiter::new(lease.clone()), writer: Waiter::new(lease) }
+        Self {
+            stream,
+            reader: Waiter::new(lease.clone()),
+            writer: Waiter::new(lease),
+            #[cfg(feature = "receiver")]
+            place: None,
+        }
     }
 
     pub(crate) fn lease(&self) -> &L {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bonafide_proto::{
     channel::Channel,
+    search,
     v1::{
         self, admin_client::AdminClient, approvals_client::ApprovalsClient, audit_client::AuditClient,
         federation_client::FederationClient, ksa_client::KsaClient, list_nodes_request::Only,
@@ -25,6 +26,7 @@ const LONGEST_SEARCH: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Query {
     search: String,
+    words: Vec<String>,
     /// The last page's `next`.
     page: String,
     size: u32,
@@ -52,6 +54,7 @@ impl Query {
                 _ => return Err(Status::invalid_argument(format!("there is no parameter {name}"))),
             }
         }
+        query.words = search::words(&query.search)?;
         Ok(query)
     }
 
@@ -79,10 +82,9 @@ impl Query {
 
     /// A page of a list that is short enough to come whole. The search looks at `fields`.
     fn cut(&self, all: impl Iterator<Item = Value>, fields: &[&str]) -> Result<Value, Status> {
-        let search = self.search.to_ascii_lowercase();
         let has_words = |item: &Value| {
             let text: String = fields.iter().map(|field| item[*field].to_string().to_ascii_lowercase()).collect();
-            search.split_whitespace().all(|word| text.contains(word))
+            self.words.iter().all(|word| text.contains(word.as_str()))
         };
         let (found, start): (Vec<_>, usize) = (all.filter(has_words).collect(), Self::position(&self.page)?);
         let end = start.saturating_add(self.size as usize);

@@ -1,12 +1,10 @@
 //! Searching a list, in steps short enough that no write waits for the state.
 
 use bonafide_core::Entry;
-use bonafide_proto::{convert::Invalid, v1};
+use bonafide_proto::{convert::Invalid, search, v1};
 
 use super::{MAX_PAGE_ITEMS, page};
 
-const MAX_SEARCH_BYTES: usize = 4096;
-const MAX_WORDS: usize = 16;
 /// One call reads about this much text, and then gives a token with which to go on.
 const MAX_READ_BYTES: usize = 1 << 20;
 
@@ -36,13 +34,7 @@ pub struct Search {
 impl Search {
     pub fn new(browse: Option<&v1::Browse>) -> Result<Self, Invalid> {
         let (text, size) = browse.map_or(("", 0), |browse| (browse.search.as_str(), browse.page_size));
-        if text.len() > MAX_SEARCH_BYTES || text.split_whitespace().count() > MAX_WORDS {
-            return Err(Invalid::new(
-                "search",
-                format!("it has at most {MAX_WORDS} words and {MAX_SEARCH_BYTES} bytes"),
-            ));
-        }
-        let words = text.split_whitespace().map(str::to_ascii_lowercase).collect();
+        let words = search::words(text)?;
         Ok(Self { words, page_size: if size == 0 { MAX_PAGE_ITEMS } else { size as usize } })
     }
 

@@ -1,27 +1,18 @@
 //! What all of a receiver's connections share.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use bonafide_core::{Now, Peer, Refusal, verify_jwt};
+use bonafide_core::Peer;
 use bonafide_policy::{Allowed, Call, DecisionLog, Denial, Policies, Rules, Tracker};
 use bonafide_tls::{Authorizer, TrustSource, clock};
-use hashlink::LruCache;
-use parking_lot::Mutex;
 
-use super::{Session, session};
+use super::{Session, session, tokens::Tokens};
 use crate::{
     Client, Error, Updates,
     live::{Followed, Live},
     trust::nobody,
     watch::{Lifeline, Watchlist},
 };
-
-const MAX_CACHED_TOKENS: usize = 10_000;
-/// A longer token is still accepted, but verified again on each connection.
-const MAX_CACHED_TOKEN_BYTES: usize = 4 << 10;
 
 async fn follow_rules(client: Client, tracker: Arc<Tracker>) -> Result<Updates<Rules>, Error> {
     let mut updates = client.watch_rules().await?;
@@ -56,27 +47,6 @@ impl Followed for Rules {
     }
 }
 
-/// A bearer token as it was sent.
-#[derive(Clone, Copy)]
-pub(super) struct Bearer<'a> {
-    /// A keyed hash. It is compared first, so that the time a comparison takes tells nothing of another's token.
-    mark: u64,
-    text: &'a [u8],
-}
-
-/// A token whose signature was good. Each decision judges the rest again.
-pub(super) struct Token {
-    mark: u64,
-    text: Box<[u8]>,
-    pub(super) peer: Peer,
-}
-
-impl Token {
-    pub(super) fn is(&self, sent: Bearer<'_>) -> bool {
-        self.mark == sent.mark && *self.text == *sent.text
-    }
-}
-
 /// Decides calls by the trust and policies that the agent streams, and records each decision. Cheap to clone.
 ///
 /// While the agent is away or stalled, the rules keep ageing: high-risk calls are denied and cut after
@@ -88,8 +58,7 @@ struct Shared {
     live: Live<Rules>,
     nobody: Arc<Rules>,
     log: Arc<DecisionLog>,
-    hasher: RandomState,
-    tokens: Mutex<LruCache<u64, Arc<Token>>>,
+    tokens: Tokens,
     sessions: Watchlist<session::Shared>,
     client: Client,
     tracker: Arc<Tracker>,
@@ -122,8 +91,7 @@ impl Gate {
             sessions: Watchlist::following(live.clone(), |rules| &rules.trust),
             live,
             log: log.into(),
-            hasher: RandomState::new(),
-            tokens: Mutex::new(LruCache::new(MAX_CACHED_TOKENS)),
+            tokens: Tokens::default(),
         })))
     }
 
@@ -179,22 +147,7 @@ impl Gate {
         self.0.log.enforce(&self.rules().deny(peer, call, denial.clone()), clock::now()).err().unwrap_or(denial)
     }
 
-    pub(super) fn bearer<'a>(&self, text: &'a [u8]) -> Bearer<'a> {
-        Bearer { mark: self.0.hasher.hash_one(text), text }
-    }
-
-    pub(super) fn verify(&self, sent: Bearer<'_>, audience: &str, now: Now) -> Result<Arc<Token>, Refusal> {
-        let key = self.0.hasher.hash_one((sent.mark, audience));
-        let known = self.0.tokens.lock().get(&key).cloned();
-        if let Some(token) = known.filter(|token| token.is(sent) && token.peer.audience() == Some(audience)) {
-            return Ok(token);
-        }
-        let text = str::from_utf8(sent.text).or(Err(Refusal::Malformed("a token is ASCII")))?;
-        let peer = verify_jwt(text, audience, &self.rules().trust, now)?;
-        let token = Arc::new(Token { mark: sent.mark, text: sent.text.into(), peer });
-        if text.len() <= MAX_CACHED_TOKEN_BYTES {
-            self.0.tokens.lock().insert(key, token.clone());
-        }
-        Ok(token)
+    pub(super) fn tokens(&self) -> &Tokens {
+        &self.0.tokens
     }
 }

@@ -23,6 +23,8 @@ use crate::{
     cut::{Lease, Waiter},
 };
 
+const MAX_HEAD_BYTES: u32 = 64 << 10;
+
 /// How HTTP is served. Start from the default and change its fields; hyper's builders hold its limits and buffer sizes.
 ///
 /// The [`Gate`](super::Gate) keeps both time-outs, to the second, so that a request costs no timer.
@@ -44,8 +46,9 @@ pub struct Http {
 impl Default for Http {
     fn default() -> Self {
         let (mut http1, mut http2) = (http1::Builder::new(), http2::Builder::new(TokioExecutor::new()));
-        http1.timer(TokioTimer::new()).header_read_timeout(None);
-        http2.timer(TokioTimer::new());
+        http1.timer(TokioTimer::new()).header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
+        // `h2` refuses a head of exactly the size that it is given.
+        http2.timer(TokioTimer::new()).max_header_list_size(MAX_HEAD_BYTES + 1);
         Self { http1, http2, first_request_timeout: Duration::from_secs(10), idle_timeout: Duration::from_secs(75) }
     }
 }

@@ -9,16 +9,20 @@ use std::{
 };
 
 use bonafide_policy::Routes;
+use bonafide_proto::strangers::{Room, Stranger, Strangers};
 use bonafide_tls::Authorizer;
 use http::{Request, Response};
 use http_body::Body;
 use hyper::{body::Incoming, service::service_fn};
+use rustix::process::{Resource, getrlimit};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{Accepted, Acceptor, Denial, Gate, Guarded, Http, Pass, Session, refusal};
 use crate::BoxError;
+
+const MAX_CONNECTIONS: usize = 20_000;
 
 /// A tower layer that lets only authorized requests through, with a [`Pass`] in their extensions.
 ///
@@ -111,13 +115,29 @@ pub struct Server {
     layer: AuthorizeLayer,
     http: Http,
     grace: Duration,
+    max_connections: usize,
+}
+
+/// A quarter of the open files is left for the service's own work, and for reaching the agent.
+fn default_max_connections(open_files: Option<u64>) -> usize {
+    let open_files = open_files.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
+    MAX_CONNECTIONS.min(open_files - open_files / 4)
 }
 
 impl Server {
     /// A request that no route matches is denied.
     pub fn new(acceptor: Acceptor, routes: Routes) -> Self {
         let layer = AuthorizeLayer::new(&acceptor.gate, routes, acceptor.authorizer.clone());
-        Self { acceptor, layer, http: Http::default(), grace: Duration::from_secs(10) }
+        let max_connections = default_max_connections(getrlimit(Resource::Nofile).current);
+        Self { acceptor, layer, http: Http::default(), grace: Duration::from_secs(10), max_connections }
+    }
+
+    /// In place of 20,000, or three quarters of the process's limit on open files if that is less.
+    ///
+    /// Callers that have shown no credential yet get three quarters of them. When those are taken, or all are, the
+    /// address with most such connections loses its oldest to a newcomer, or else the newcomer is closed.
+    pub fn max_connections(self, max_connections: usize) -> Self {
+        Self { max_connections, ..self }
     }
 
     /// Other limits and time-outs than the default ones.
@@ -140,7 +160,7 @@ impl Server {
     {
         let (server, mut shutdown) = (Arc::new(self), pin!(shutdown));
         let (stop, stopping) = watch::channel(());
-        let mut connections = JoinSet::new();
+        let (mut connections, strangers, places) = (JoinSet::new(), Strangers::default(), Arc::new(()));
         loop {
             let accepted = tokio::select! {
                 () = &mut shutdown => break,
@@ -148,8 +168,21 @@ impl Server {
                 accepted = listener.accept() => accepted,
             };
             match accepted {
-                Ok((stream, _)) => {
-                    _ = connections.spawn(server.clone().connection(stream, service.clone(), stopping.clone()))
+                Ok((stream, address)) => {
+                    let room = Room::at_receiver(Arc::strong_count(&places) - 1, server.max_connections, usize::MAX);
+                    let Some((stranger, eviction)) = strangers.admit(address.ip(), room) else {
+                        tracing::debug!(%address, "there is no room for a connection");
+                        continue;
+                    };
+                    let (server, place, service, stopping) =
+                        (server.clone(), places.clone(), service.clone(), stopping.clone());
+                    connections.spawn(async move {
+                        tokio::select! {
+                            biased;
+                            () = server.connection(stream, place, stranger, service, stopping) => {}
+                            () = eviction.comes() => {}
+                        }
+                    });
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 // Such as running out of descriptors, which passes.
@@ -167,6 +200,8 @@ impl Server {
     async fn connection<S, R>(
         self: Arc<Self>,
         stream: tokio::net::TcpStream,
+        place: Arc<()>,
+        stranger: Stranger,
         service: S,
         mut stopping: watch::Receiver<()>,
     ) where
@@ -178,7 +213,9 @@ impl Server {
         let served = async {
             stream.set_nodelay(true)?;
             let address = stream.peer_addr()?.ip();
-            let connection = self.acceptor.accept(stream).await?;
+            let mut connection = self.acceptor.accept(stream).await?;
+            connection.place = Some(place);
+            connection.session().hold_until_known(stranger);
             connection.session().set_address(address);
             let (session, service) = (connection.session().clone(), self.layer.layer(service));
             let service = service_fn(move |mut request: Request<Incoming>| {
@@ -194,5 +231,16 @@ impl Server {
         if let Err(error) = served.await {
             tracing::debug!(%error, "a connection failed");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_leave_a_quarter_of_the_open_files() {
+        let limits = [Some(1024), Some(26_665), Some(26_666), Some(1 << 20), None];
+        assert_eq!(limits.map(default_max_connections), [768, 19_999, 20_000, 20_000, 20_000]);
     }
 }

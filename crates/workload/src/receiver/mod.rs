@@ -62,6 +62,7 @@ mod http;
 mod layer;
 mod pass;
 mod session;
+mod tokens;
 
 pub use acceptor::{Acceptor, ClientCertificate, Connection};
 pub use answer::{Guarded, cut_response, is_grpc, refusal};

@@ -11,6 +11,7 @@ use std::{
 
 use bonafide_core::{Now, Peer, Uptime};
 use bonafide_policy::{Call, Checking, Decision, Denial, Recognized, Routes, Rules, Shown, headers, overrides_method};
+use bonafide_proto::strangers::Stranger;
 use bonafide_tls::{Rejection, clock};
 use http::{HeaderMap, Method, Request, header::AUTHORIZATION};
 use parking_lot::Mutex;
@@ -18,8 +19,8 @@ use parking_lot::Mutex;
 use super::{
     Gate, Pass,
     answer::{is_grpc, remove_reserved},
-    gate::{Bearer, Token},
     pass::Grant,
+    tokens::{Bearer, Token},
 };
 use crate::{
     Cut,
@@ -86,6 +87,8 @@ struct Calls {
     /// Grants that are no longer reused but still have calls, each with its latest decision.
     running: Vec<(Arc<Grant>, Arc<Decision>)>,
     patience: Option<Patience>,
+    /// Until a call is admitted.
+    stranger: Option<Stranger>,
 }
 
 struct Recent {
@@ -201,6 +204,11 @@ impl Session {
         Waiter::new(&self.0.line.cut).await
     }
 
+    /// Keeps the connection among the strangers for as long as its caller has shown no credential.
+    pub(super) fn hold_until_known(&self, stranger: Stranger) {
+        self.0.calls.lock().stranger = self.peer().is_none().then_some(stranger);
+    }
+
     pub(super) fn limit_waiting(&self, first_request: Duration, idle: Duration, is_http2: bool) {
         let now = clock::uptime();
         self.0.calls.lock().patience = Some(Patience {
@@ -236,7 +244,7 @@ impl Shared {
         let certified = self.line.peer.as_ref();
         let bearer = match certified {
             Some(_) => Ok(None),
-            None if accepted.tokens => bearer_in(headers).map(|text| Some(self.gate.bearer(text))),
+            None if accepted.tokens => bearer_in(headers).map(|text| Some(self.gate.tokens().bearer(text))),
             None => Err(Denial::NoCredential),
         };
         // The rules are read under the lock, so a review under newer ones is sure to see this call.
@@ -267,7 +275,8 @@ impl Shared {
 
         let by_secret =
             if certified.is_none() && accepted.secrets { self.secret(&rules, &call, headers, now)? } else { None };
-        let verify = |bearer| self.gate.verify(bearer, &call.audience, now).map_err(Denial::from);
+        let verify =
+            |bearer| self.gate.tokens().verify(bearer, &call.audience, &rules.trust, now).map_err(Denial::from);
         let token = if let Some(peer) = &by_secret {
             let is_alike = |Recent { grant, .. }: &&Recent| {
                 let decision = grant.decision();
@@ -289,6 +298,7 @@ impl Shared {
         let peer = peer.ok_or(Denial::NoCredential)?;
         let grant = self.decide(&rules, peer, call, now)?;
         self.has_had_request.store(true, Relaxed);
+        calls.stranger = None;
         if calls.recent.len() == MAX_RECENT {
             let oldest = calls.recent.remove(0);
             calls.retire(oldest.grant);
