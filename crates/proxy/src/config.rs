@@ -68,7 +68,7 @@ impl Default for Config {
 pub struct Timeouts {
     /// Reaching an upstream, with its name lookup and TLS handshake [default: 5s]
     pub connect: Span,
-    /// A caller's handshake, then its first request's head or, with no certificate, admitted call [default: 10s]
+    /// Inbound: the handshake, then the first head or, with no certificate, admitted call [default: 10s]
     pub header: Span,
     /// From the end of a request to the head of its response. gRPC calls are exempt [default: 60s]
     pub response: Span,

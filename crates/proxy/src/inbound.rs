@@ -22,7 +22,7 @@ use crate::{
     config::{self, Protocol, Timeouts},
     connection::{Common, Connection, Drain, Settings, Side, Standing},
     failure::Failure,
-    limits::{CALLER_WINDOW_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, STREAM_WINDOW_BYTES},
+    limits::{CALLER_WINDOW_BYTES, HEADER_LIST_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, STREAM_WINDOW_BYTES},
     rate::{Allowance, Limiter},
     wire::{Socket, Wire},
 };
@@ -52,7 +52,7 @@ impl Inbound {
         (http.first_request_timeout, http.idle_timeout) = (timeouts.header.0, timeouts.keep_alive.0);
         http.http1.max_header_size(MAX_HEAD_BYTES as usize);
         http.http2
-            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_header_list_size(HEADER_LIST_BYTES)
             .max_concurrent_streams(MAX_STREAMS)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CALLER_WINDOW_BYTES);

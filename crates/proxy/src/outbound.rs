@@ -2,7 +2,7 @@
 
 use std::{
     convert::Infallible,
-    pin::pin,
+    pin::Pin,
     sync::{Arc, OnceLock},
 };
 
@@ -15,11 +15,12 @@ use http::{
     HeaderMap, Request, Response, Version,
     header::{AUTHORIZATION, HOST},
 };
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    server::conn::auto,
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
 };
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
 use tokio_util::either::Either;
@@ -30,7 +31,7 @@ use crate::{
     connection::{Common, Connection, Drain, Settings, Side, Standing},
     dial::Dialer,
     failure::Failure,
-    limits::{CALLER_WINDOW_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, STREAM_WINDOW_BYTES},
+    limits::{CALLER_WINDOW_BYTES, HEADER_LIST_BYTES, MAX_HEAD_BYTES, MAX_STREAMS, STREAM_WINDOW_BYTES},
     linux,
     upstream::Upstream,
     wire::{Socket, Wire},
@@ -106,7 +107,7 @@ impl Side for Outbound {
 
     type State = OnceLock<Local>;
 
-    async fn serve(connection: Arc<Connection<Self>>, socket: Socket, drain: Drain) {
+    async fn serve(connection: Arc<Connection<Self>>, socket: Socket, mut drain: Drain) {
         let settings = connection.settings();
         let uid = settings.side.users.as_ref().map(|_| match &socket {
             Either::Left(tcp) => linux::connecting_uid(tcp),
@@ -121,29 +122,37 @@ impl Side for Outbound {
             Err(error) => return refuse("unknown_user", error.to_string()),
         };
         let local = connection.state.get_or_init(|| Local { uid, is_tcp: settings.upstream.protocol == Protocol::Tcp });
-        let wire = Wire::new(socket, connection.activity.clone());
+        let mut wire = Wire::new(socket, connection.activity.clone());
         if local.is_tcp {
             return Box::pin(settings.splice(wire.resetting())).await;
         }
         drop(settings);
 
-        let mut http = auto::Builder::new(TokioExecutor::new());
-        http.http1().max_buf_size(MAX_HEAD_BYTES as usize);
-        http.http2()
-            .max_header_list_size(MAX_HEAD_BYTES)
-            .max_concurrent_streams(MAX_STREAMS)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CALLER_WINDOW_BYTES);
+        // hyper-util's own detection has no exact limit for an HTTP/1.1 head.
+        let is_http2 = tokio::select! {
+            biased;
+            opened = wire.opens_http2() => match opened {
+                Ok(is_http2) => is_http2,
+                Err(error) => return tracing::debug!(%error, "a connection ended"),
+            },
+            _ = &mut drain => return,
+        };
+        connection.activity.set_http2(is_http2);
         let handling = connection.clone();
         let service = service_fn(move |request| handle(handling.clone(), request));
-        let mut serving = pin!(http.serve_connection_with_upgrades(TokioIo::new(wire), service));
-        let outcome = tokio::select! {
-            biased;
-            outcome = &mut serving => outcome,
-            _ = drain => {
-                serving.as_mut().graceful_shutdown();
-                serving.await
-            }
+        let outcome = if is_http2 {
+            let mut http = http2::Builder::new(TokioExecutor::new());
+            http.max_header_list_size(HEADER_LIST_BYTES)
+                .max_concurrent_streams(MAX_STREAMS)
+                .initial_stream_window_size(STREAM_WINDOW_BYTES)
+                .initial_connection_window_size(CALLER_WINDOW_BYTES);
+            let serving = Box::pin(http.serve_connection(TokioIo::new(wire), service));
+            until_drained(serving, |serving| serving.graceful_shutdown(), drain).await
+        } else {
+            let mut http = http1::Builder::new();
+            http.max_header_size(MAX_HEAD_BYTES as usize).max_buf_size(MAX_HEAD_BYTES as usize);
+            let serving = Box::pin(http.serve_connection(TokioIo::new(wire), service).with_upgrades());
+            until_drained(serving, |serving| serving.graceful_shutdown(), drain).await
         };
         match outcome {
             Ok(()) => connection.finish().await,
@@ -156,6 +165,21 @@ impl Side for Outbound {
             Some(local) if !settings.side.admits(local.uid) => Standing::Refused,
             Some(local) if local.is_tcp != (settings.upstream.protocol == Protocol::Tcp) => Standing::Outdated,
             _ => Standing::Good,
+        }
+    }
+}
+
+async fn until_drained<C: Future<Output = hyper::Result<()>>>(
+    mut serving: Pin<Box<C>>,
+    close: impl FnOnce(Pin<&mut C>),
+    drain: Drain,
+) -> hyper::Result<()> {
+    tokio::select! {
+        biased;
+        outcome = &mut serving => outcome,
+        _ = drain => {
+            close(serving.as_mut());
+            serving.await
         }
     }
 }
@@ -183,7 +207,6 @@ async fn handle(
     mut request: Request<Incoming>,
 ) -> Result<Response<Download>, Infallible> {
     let (settings, is_grpc) = (connection.settings(), is_grpc(request.headers()));
-    connection.activity.set_http2(request.version() == Version::HTTP_2);
     let is_rebound = || settings.side.own_host.as_ref().is_some_and(|own| names_another_site(&request, own));
     if !settings.side.allow_browsers && (is_from_web_page(request.headers()) || is_rebound()) {
         return Ok(settings.refuse(&Failure::FromBrowser, &request));

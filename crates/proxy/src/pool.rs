@@ -28,7 +28,7 @@ use crate::{
     config::{Protocol, Timeouts},
     dial::{Dialer, Retired},
     failure::Failure,
-    limits::{MAX_HEAD_BYTES, STREAM_WINDOW_BYTES},
+    limits::{HEADER_LIST_BYTES, MAX_HEAD_BYTES, STREAM_WINDOW_BYTES},
 };
 
 const MAX_IDLE: usize = 1024;
@@ -177,7 +177,7 @@ impl Pool {
         let handshake = http2::Builder::new(TokioExecutor::new())
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_header_list_size(HEADER_LIST_BYTES)
             .handshake(TokioIo::new(io));
         let (sender, mut connection) = handshake.await.map_err(Failure::broken)?;
         let max_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams().max(1)));

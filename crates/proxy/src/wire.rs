@@ -14,7 +14,7 @@ use std::{
 
 use bytes::{Buf, BytesMut};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     net::{TcpStream, UnixStream},
 };
 use tokio_util::{either::Either, io::poll_read_buf};
@@ -100,6 +100,20 @@ pub struct Wire<S> {
 impl<S> Wire<S> {
     pub fn new(socket: S, activity: Activity) -> Self {
         Self { socket, ahead: None, gathered: BytesMut::new(), expects_more: false, activity, on_break: None }
+    }
+}
+
+impl<S: Io> Wire<S> {
+    /// Whether a new connection begins as HTTP/2 does. What this reads is read again.
+    pub async fn opens_http2(&mut self) -> io::Result<bool> {
+        const START: &[u8] = b"PRI * HTTP/2.0";
+        let ahead = self.ahead.insert(BytesMut::with_capacity(SMALL_READ_BYTES));
+        while ahead.len() < START.len() && START.starts_with(&ahead[..]) {
+            if self.socket.read_buf(&mut *ahead).await? == 0 {
+                break;
+            }
+        }
+        Ok(ahead.starts_with(START))
     }
 }
 
@@ -229,7 +243,7 @@ pub async fn splice(mut one: impl Io, mut other: impl Io) {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::io::AsyncWriteExt;
 
     use super::*;
 
