@@ -4,17 +4,20 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use http::StatusCode;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use kube::{
     Client, Config,
     api::GetParams,
-    client::Body,
+    client::{Body, ClientBuilder, DynBody},
     config::Kubeconfig,
     core::{Request, Status},
 };
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until, timeout_at};
+use tower::util::MapResponseLayer;
 
+/// Room for a page of the largest objects that etcd stores. A watch that reaches it goes on in a new request.
+const MAX_ANSWER_BYTES: usize = 512 << 20;
 /// For one request.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 /// After the API server has said that it is busy.
@@ -37,7 +40,12 @@ pub fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
     config.connect_timeout = Some(PATIENCE);
     // As for our other connections, the environment names no proxy.
     config.proxy_url = None;
-    Client::try_from(config).context("can't set up a Kubernetes client")
+    let builder = ClientBuilder::try_from(config).context("can't set up a Kubernetes client")?;
+    Ok(builder.with_layer(&MapResponseLayer::new(bounded::<Box<DynBody>>)).build())
+}
+
+fn bounded<B>(response: http::Response<B>) -> http::Response<Limited<B>> {
+    response.map(|body| Limited::new(body, MAX_ANSWER_BYTES))
 }
 
 fn read(path: &Path) -> anyhow::Result<Config> {
