@@ -51,6 +51,8 @@ const SDS_STREAMS: Limits = Limits { per_process: 2048, total: 8192 };
 /// For the server, files and metrics. Each connection takes two: its socket and its pidfd.
 const RESERVED_DESCRIPTORS: u64 = 128;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// With the prefix that gRPC gives a message.
+const SMALL_BODY_BYTES: usize = MAX_REQUEST_BYTES + 5;
 const MAX_VALIDATE_BYTES: usize = bonafide_core::verify::MAX_TOKEN_BYTES + MAX_REQUEST_BYTES;
 /// Envoy lists all its extensions in a discovery request, and a request's headers in a check.
 const MAX_ENVOY_BYTES: usize = 256 << 10;
@@ -171,7 +173,7 @@ impl Api {
         let agent = self.agent.clone();
         Box::pin(async move {
             let _place = place;
-            let late = |_| Ok(Status::deadline_exceeded("the call took more than a minute").into_http());
+            let late = |_| Ok(too_late().into_http());
             let Ok(response) = tokio::time::timeout(CALL_TIMEOUT, reply).await.unwrap_or_else(late);
             let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
             agent.metrics.count_call(method, code.unwrap_or(Code::Ok));
@@ -183,7 +185,7 @@ impl Api {
         let workload = |limit| SpiffeWorkloadApiServer::from_arc(session.clone()).max_decoding_message_size(limit);
         let large = |request: Request| {
             let (quota, owner) = (self.large_requests.clone(), session.caller.owner());
-            request.map(|body| grpc::metered(Body::new(body), MAX_REQUEST_BYTES, None, move || quota.take(owner)))
+            request.map(|body| grpc::metered(Body::new(body), SMALL_BODY_BYTES, None, move || quota.take(owner)))
         };
         let sds = || SecretDiscoveryServiceServer::from_arc(session.clone()).max_decoding_message_size(MAX_ENVOY_BYTES);
         match service {
@@ -216,6 +218,10 @@ impl Api {
             _ => grpc::refuse(Status::unimplemented("this is an agent's socket, which has no such method")),
         }
     }
+}
+
+fn too_late() -> Status {
+    Status::deadline_exceeded("the call took more than a minute")
 }
 
 fn reflection() -> Option<[Route; 2]> {

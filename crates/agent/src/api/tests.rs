@@ -25,6 +25,7 @@ use super::*;
 use crate::{
     attest::{Attestor, Caller},
     entries::tests::entry,
+    fair::Owner,
     metrics::Metrics,
 };
 
@@ -92,10 +93,16 @@ impl Fixture {
     }
 
     fn partner_token(&self) -> String {
-        let attributes = json!({"tenant": "acme", "role": "admin"});
+        self.token_with(json!({"tenant": "acme", "role": "admin"}), 0)
+    }
+
+    /// Its claims are padded to `width`.
+    fn token_with(&self, attributes: serde_json::Value, width: usize) -> String {
         let claims =
             json!({"sub": PARTNER_ID, "aud": "api", "exp": clock::now().unix() + 600, "attributes": attributes});
-        let signed = format!("{}.{}", jws::encode(r#"{"alg":"ES256","kid":"k"}"#), jws::encode(claims.to_string()));
+        let claims = claims.to_string();
+        let claims = " ".repeat(width.saturating_sub(claims.len())) + &claims;
+        let signed = format!("{}.{}", jws::encode(r#"{"alg":"ES256","kid":"k"}"#), jws::encode(claims));
         format!("{signed}.{}", jws::encode(self.key.sign(&SystemRandom::new(), signed.as_bytes()).unwrap()))
     }
 
@@ -189,4 +196,29 @@ async fn a_receiver_hears_of_its_own_domains_at_each_update_until_the_node_is_wi
     }
     fixture.session.agent.withdraw();
     assert_eq!(stream.next().await.unwrap().unwrap_err().code(), Code::PermissionDenied);
+}
+
+#[tokio::test]
+async fn four_mib_of_verifications_are_remembered() {
+    let fixture = Fixture::new();
+    fixture.federate(&["b.test"]);
+    // With its kind, its audience and the overhead, it counts as 4 KiB.
+    let token = fixture.token_with(json!({}), 2784);
+    assert_eq!(token.len() + "jwtapi".len() + 256, 4096);
+    fixture.validate(&token).await.unwrap();
+    let cache = &mut fixture.session.agent.state.lock().validated;
+    let peer = bonafide_core::verify_jwt(&token, "api", &fixture.trust, clock::now()).unwrap();
+    for (others, count) in [((4 << 20) - 4096, 2), ((4 << 20) - 4095, 1)] {
+        cache.insert(&"other".into(), [0; 32], peer.clone(), others - 256);
+        assert_eq!(cache.count(), count);
+    }
+}
+
+/// A test of the real socket would need 131,200 descriptors.
+#[tokio::test]
+async fn a_process_has_8192_connections_and_all_have_65536() {
+    let api = Api::new(Fixture::new().session.agent.clone(), u64::MAX);
+    let take_all = |uid| std::iter::from_fn(|| api.connections.take(Owner { uid, pid: 1 }).ok()).collect::<Vec<_>>();
+    let held: Vec<_> = (0..20).map(take_all).collect();
+    assert_eq!((held[0].len(), held[19].len(), api.connections.in_use()), (8192, 0, 65_536));
 }

@@ -66,6 +66,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_process_has_4096_places_in_the_line_and_all_have_32768() {
+        let turns = Turns::new(0);
+        let waiting = |uid| (0..).take_while(|_| turns.take(Owner { uid, pid: 1 }).now_or_never().is_none()).count();
+        let counts: Vec<_> = (0..20).map(waiting).collect();
+        assert_eq!((counts[0], counts[19], counts.iter().sum::<usize>()), (4096, 0, 32_768));
+    }
+
+    #[test]
     fn a_quiet_caller_overtakes_a_backlog_and_no_turn_is_lost() {
         let (turns, noisy, quiet) = (Turns::new(1), Owner { uid: 1, pid: 1 }, Owner { uid: 1, pid: 2 });
         let held = turns.take(noisy).now_or_never().unwrap().unwrap();

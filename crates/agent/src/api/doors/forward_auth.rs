@@ -14,7 +14,10 @@ use hyper_util::rt::TokioIo;
 use tonic::{Code, Status};
 
 use super::{Question, Session, decide, escaped_chain, mapping, refusal_headers};
-use crate::{api::Api, attest::CallerStream};
+use crate::{
+    api::{Api, CALL_TIMEOUT, too_late},
+    attest::CallerStream,
+};
 
 const PATH: &str = "/v1/forward-auth";
 const CERTIFICATE: &str = "bonafide-certificate";
@@ -31,7 +34,7 @@ pub async fn serve(api: &Api, session: &Session, stream: CallerStream, close: im
             let _place = api.calls.take(session.caller.owner())?;
             answer(session, request).await
         };
-        let answer = answer.await;
+        let answer = tokio::time::timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(|_| Err(too_late()));
         session.agent.metrics.count_call("ForwardAuth", answer.as_ref().map_or_else(Status::code, |_| Code::Ok));
         Ok::<_, Infallible>(answer.unwrap_or_else(|status| undecided(&status)))
     });
