@@ -9,7 +9,7 @@ use bonafide_testkit::*;
 use bonafide_tls::clock;
 use bonafide_workload::{
     Authorizer, Connector, JwtSource,
-    receiver::{Acceptor, AuthorizeLayer, Call, ClientCertificate, Http},
+    receiver::{self, Acceptor, AuthorizeLayer, Call, ClientCertificate, Http},
 };
 use kit::*;
 use serde_json::json;
@@ -303,4 +303,64 @@ async fn slow_clients_are_timed_out_while_running_calls_outlast_idleness_and_shu
     assert!(!api.task.is_finished());
     drop(ticks);
     in_time("the shutdown", api.task).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_server_holds_its_connections_heads_and_kept_decisions_at_their_limits() {
+    let site = Site::start("", "").await;
+    let (web, token) = (&site.party, format!("authorization: Bearer {}\r\n", site.party.token(API).await));
+    let listen = async || Listening::on(receiver::Server::new(site.acceptor(), routes()).max_connections(4)).await;
+    let from = async |host: u8, api: &Listening| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 1, host], 0).into()).unwrap();
+        web.anonymous().protocols(&["http/1.1"]).connect(socket.connect(api.address).await.unwrap()).await
+    };
+
+    // Strangers get three of the four, and one that has been admitted is none any more.
+    let api = listen().await;
+    let (mut admitted, oldest, _second) =
+        (from(1, &api).await.unwrap(), from(1, &api).await.unwrap(), from(1, &api).await.unwrap());
+    assert!(from(1, &api).await.is_err());
+    assert!(exchange(&mut admitted, "/read/upgrade", &format!("{UPGRADE}{token}")).await.starts_with("HTTP/1.1 101"));
+    let _third = from(1, &api).await.unwrap();
+    let _newcomer = from(2, &api).await.unwrap();
+    closes(oldest).await;
+    assert_echoes(&mut admitted).await;
+
+    // Upgraded connections count too. With none left, a stranger makes way though the strangers' share is not full.
+    let (api, mut upgraded) = (listen().await, Vec::new());
+    for _ in 0..2 {
+        let mut stream = api.http1(web.connector()).await;
+        exchange(&mut stream, "/read/upgrade", UPGRADE).await;
+        assert_echoes(&mut stream).await;
+        upgraded.push(stream);
+    }
+    let (oldest, _second) = (from(1, &api).await.unwrap(), from(1, &api).await.unwrap());
+    assert!(from(1, &api).await.is_err());
+    let _newcomer = from(2, &api).await.unwrap();
+    closes(oldest).await;
+    assert!(from(3, &api).await.is_err());
+    upgraded.pop();
+    eventually("its place is free", async || from(3, &api).await.is_ok()).await;
+
+    let api = site.listen().await;
+    for (size, status) in [(64 << 10, "HTTP/1.1 404"), ((64 << 10) + 1, "HTTP/1.1 431")] {
+        let filler = "x".repeat(size - "GET /read/none HTTP/1.1\r\nhost: api\r\nx: \r\n\r\n".len());
+        let head = exchange(&mut api.http1(web.connector()).await, "/read/none", &format!("x: {filler}\r\n")).await;
+        assert!(head.starts_with(status), "{head}");
+    }
+
+    let (session, routes) = (site.gate.token_session(Authorizer::any()), Arc::new(routes()));
+    let tenant = site.caller("/web", "--attribute tenant=acme").await;
+    let (first_token, mut others) = (tenant.token(API).await, Vec::new());
+    for number in 0..16 {
+        let audiences = [API.to_owned(), number.to_string()];
+        others.push(tenant.client.fetch_jwt_svid(&audiences, tenant.identity.choice()).await.unwrap());
+    }
+    let admit = |token: &str| session.admit(&routes, &mut request("/t/acme", Some(token))).unwrap();
+    let first = admit(&first_token);
+    for (count, is_reused) in [(15, true), (16, false)] {
+        others[..count].iter().for_each(|other| drop(admit(other.token())));
+        assert_eq!(std::ptr::eq(first.call(), admit(&first_token).call()), is_reused, "{count}");
+    }
 }

@@ -125,9 +125,13 @@ pub struct Listening {
 
 impl Listening {
     pub async fn with(acceptor: Acceptor, http: Http) -> Self {
+        Self::on(receiver::Server::new(acceptor, routes()).http(http)).await
+    }
+
+    pub async fn on(server: receiver::Server) -> Self {
         let (listener, (stop, stopped)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), oneshot::channel());
         let address = listener.local_addr().unwrap();
-        let server = receiver::Server::new(acceptor, routes()).http(http).shutdown_grace(DEADLINE * 2);
+        let server = server.shutdown_grace(DEADLINE * 2);
         Self { address, stop, task: tokio::spawn(server.serve(listener, app(), async { _ = stopped.await })) }
     }
 
