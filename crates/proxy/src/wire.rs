@@ -113,6 +113,7 @@ impl<S: Io> Wire<S> {
                 break;
             }
         }
+        self.activity.0.has_moved.store(true, Relaxed);
         Ok(ahead.starts_with(START))
     }
 }
