@@ -50,11 +50,12 @@ def agent(reader: Reader) -> None:
 def attestors(reader: Reader) -> None:
     reader.check_tables("server", "[attestors.")
     reader.server()
-    reader.until("tpm2_createek")
+    reader.until("tpm2_nvread")
     reader.stop("bonafide server")
     reader.add_to_path(peer("swtpm"))
-    reader.sh(f"TPM2TOOLS_TCTI=swtpm:path={Tpm(reader.sandbox).socket}")
-    assert re.search("[0-9a-f]{64}", reader.through("tpm2_createek"))
+    tpm = Tpm(reader.sandbox)
+    reader.sh(f"TPM2TOOLS_TCTI=swtpm:path={tpm.socket}")
+    assert tpm.key_hash() in reader.through("tpm2_nvread")
 
     root = pki.issue(reader.sandbox, "hosts", "p256")
     reader.sh(f"cp {root[0]} {' '.join(map(str, pki.issue(reader.sandbox, 'host', 'p256', root)))} /etc/bonafide")

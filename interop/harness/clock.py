@@ -1,7 +1,15 @@
-"""A wall clock that a test can move, through libfaketime."""
+"""A wall clock that a test can move, through libfaketime, and a suspend of one process."""
 
+import os
+import signal
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness import shims
 from harness.peers import peer
-from harness.sandbox import Sandbox, Word
+from harness.sandbox import Process, Sandbox, Word
 
 
 class FakeClock:
@@ -23,3 +31,22 @@ class FakeClock:
         whole = self._file.with_suffix(".next")
         whole.write_text(f"{seconds:+}\n")
         whole.replace(self._file)
+
+
+class Suspend:
+    """For a program that is started with `env`, only CLOCK_BOOTTIME counts the time that it is suspended."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._file = sandbox.directory / "slept"
+        self._file.write_bytes(bytes(8))
+        self.env: dict[str, Word] = {"LD_PRELOAD": shims.compiled(sandbox, "suspend"), "SLEPT_FILE": self._file}
+
+    @contextmanager
+    def of(self, process: Process, seconds: int) -> Iterator[None]:
+        os.kill(process.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        yield
+        time.sleep(seconds)
+        with self._file.open("r+b") as mapped:
+            mapped.write(struct.pack("q", seconds * 10**9))
+        os.kill(process.pid, signal.SIGCONT)

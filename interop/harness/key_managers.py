@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from harness import pki
+from harness import pki, shims
 from harness.peers import peer
 from harness.sandbox import PATIENCE, Json, Sandbox, Word
 
@@ -48,6 +48,11 @@ class SoftHsm:
         self.flags += ["--pkcs11-pin-file", self.pin_file]
         utility: list[Word] = [peer("softhsm") / "bin/softhsm2-util", "--module", self.module, "--init-token", "--free"]
         sandbox.run(*utility, "--label", "hsm", "--pin", self.secret, "--so-pin", "officer", env=self.env)
+
+    def limit(self, token_flags: int = 0, sessions: int = 100) -> None:
+        """From now on, `flags` and `env` give a slow token with these limits."""
+        self.flags[1] = shims.compiled(self.sandbox, "token")
+        self.env |= {"REAL_MODULE": self.module, "TOKEN_FLAGS": token_flags, "MAX_SESSIONS": sessions}
 
     def tool(self, *arguments: Word) -> str:
         """OpenSC's `pkcs11-tool`, logged in."""

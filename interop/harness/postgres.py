@@ -11,7 +11,7 @@ from harness.peers import peer
 from harness.relay import Relay
 from harness.sandbox import Sandbox, Word, eventually
 
-PORT = 5432
+PORT, STANDBY_PORT = 5432, 5433
 # PostgreSQL refuses to run as root. In a user namespace it has another number, and still reads root's files.
 NOT_ROOT = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
 
@@ -44,6 +44,26 @@ class Postgres:
     def sql(self, statement: str) -> str:
         psql: list[Word] = [peer("postgres") / "psql", "--no-psqlrc", "--no-align", "--tuples-only", self.url]
         return self.sandbox.run(*self._wrapper, *psql, "--command", statement).strip()
+
+
+class Standby(Postgres):
+    """It streams from the primary, which it reaches at `source_port`, and answers reads."""
+
+    def __init__(self, primary: Postgres, source_port: int = PORT) -> None:
+        self._primary, self._wrapper, self._settings = primary, (), [*primary._settings, f"--port={STANDBY_PORT}"]
+        self.sandbox, self.directory = primary.sandbox, primary.sandbox.directory / "standby"
+        self.url = f"postgres://postgres@127.0.0.1:{STANDBY_PORT}/postgres"
+        source = f"postgres://postgres@127.0.0.1:{source_port}"
+        copy: list[Word] = [peer("postgres") / "pg_basebackup", "--dbname", source, "--pgdata", self.directory]
+        self.sandbox.run(*NOT_ROOT, *copy, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+        self.start()
+
+    def catch_up(self) -> None:
+        written = self._primary.sql("SELECT pg_current_wal_lsn()")
+        eventually(lambda: self.sql(f"SELECT pg_last_wal_replay_lsn() >= '{written}'") == "t", "the standby to follow")
+
+    def promote(self) -> None:
+        assert self.sql("SELECT pg_promote()") == "t"
 
 
 class Replicas:

@@ -57,6 +57,10 @@ class Relay:
             with self._sockets.pop() as end, suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
+    def prefer(self, target_port: int) -> None:
+        """Sends new connections elsewhere, as a load balancer does, and keeps those that it has."""
+        self._target_port = target_port
+
     def redirect(self, target_port: int) -> None:
         """Ends every connection, and sends new ones elsewhere."""
         self.cut()

@@ -1,5 +1,6 @@
 """swtpm, with a manufacturer's certificate and DevID keys made by tpm2-tools."""
 
+import hashlib
 import os
 import socket as sockets
 import threading
@@ -49,6 +50,11 @@ class Tpm:
             # There is no resource manager to do this.
             self.sandbox.run("tpm2_flushcontext", "--transient-object", env=self._env)
         return printed
+
+    def key_hash(self) -> str:
+        """Of the standard endorsement key, which it keeps."""
+        self.tool("readpublic", "-c", "0x81010001", "-f", "der", "-o", "ek.der")
+        return hashlib.sha256((self.sandbox.directory / "ek.der").read_bytes()).hexdigest()
 
     def devid(self, name: str, kind: str, issuer: tuple[Path, Path], *flags: Word) -> tuple[Path, Path, Path]:
         """A certificate, and the public and private parts of its key, as tpm2-tools writes them."""

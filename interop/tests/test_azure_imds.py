@@ -120,7 +120,7 @@ def test_resource_manager_adds_selectors(
     azure.down = set()
     assert selector_values(machine.join()) == {
         f"subscription-id:{SUBSCRIPTION}",
-        *("vm-name:web-1", "vm-location:westeurope", "resource-group:shop", "vm-tag:team:shop"),
+        *("vm-name:web-1", "vm-location:westeurope", "resource-group:shop", "vm-tag:team:Shop"),
         *("network-security-group:shop:web", "virtual-network:main", "virtual-network-subnet:main:front"),
         *([f"vmss-name:{scale_set}"] if scale_set else []),
     }

@@ -1,5 +1,6 @@
 """Every key manager passes one suite. Then come what only a PKCS#11 token, Vault or AWS does."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -25,6 +26,7 @@ from harness.sandbox import Sandbox, Word, eventually
 needs_moto = pytest.mark.slow("installs moto")
 other_types = pytest.mark.slow("repeats a test with another key type")
 ROOT = "unix:uid:0"
+CKF_WRITE_PROTECTED, CKF_USER_PIN_COUNT_LOW, CKF_USER_PIN_FINAL_TRY = 0x2, 0x10000, 0x20000
 
 
 class KeyFiles:
@@ -193,6 +195,7 @@ def test_signing_keys_live_and_die_in_the_token(sandbox: Sandbox, key_type: str)
     server = Server(sandbox, *flags, env=hsm.env)
     assert server.json("status")["keys"] == keys
     assert all("never extractable" in text for text in private_keys(hsm).values())
+    assert set(re.findall(r"Usage: +(.*)", hsm.tool("--list-objects", "--type", "pubkey"))) == {"verify"}
 
     rotate(server, "x509")
     rotate(server, "jwt")
@@ -301,6 +304,45 @@ def test_a_key_that_is_gone_from_the_token_is_replaced_in_an_emergency(sandbox: 
     rotate(server)
     agent = Agent(server)
     assert_sdk_accepts(agent, agent.register("web", ROOT))
+
+
+def test_calls_share_the_sessions_that_a_token_allows(sandbox: Sandbox) -> None:
+    hsm = SoftHsm(sandbox)
+    hsm.limit(sessions=1)
+    server = Server(sandbox, *hsm.flags, "--signing-keys", "pkcs11", env=hsm.env)
+    agent = Agent(server)
+    assert_sdk_accepts(agent, agent.register("web", ROOT))
+    audiences = (f"new-{number}" for number in itertools.count())
+
+    def have_met() -> bool:
+        with ThreadPoolExecutor(8) as pool:
+            calls = [
+                pool.submit(workload, agent, "svid", "fetch", "jwt", "--audience", next(audiences)) for _ in range(8)
+            ]
+        assert [call.result().stderr for call in calls] == [""] * 8
+        return "token: too many sessions" in server.process.log.read_text()
+
+    eventually(have_met, "two calls to meet at the token")
+    log = server.process.log.read_text()
+    assert (log.count("token: login"), "gave no signature" in log) == (1, False)
+
+
+def test_a_write_protected_token_opens_the_keys_and_its_own_key_wraps_no_other(sandbox: Sandbox) -> None:
+    hsm = SoftHsm(sandbox)
+    keys = keys_of(sandbox, *hsm.flags, *naming("pkcs11:kek"), env=hsm.env)
+    [uses] = re.findall(r"Usage: +(.*)", hsm.tool("--list-objects", "--type", "secrkey"))
+    assert "wrap" not in uses
+    hsm.limit(CKF_WRITE_PROTECTED)
+    assert keys_of(sandbox, *hsm.flags, *naming("pkcs11:kek"), env=hsm.env) == keys
+
+
+def test_a_tokens_last_try_is_left_to_its_operator(sandbox: Sandbox) -> None:
+    hsm = SoftHsm(sandbox)
+    hsm.limit(CKF_USER_PIN_COUNT_LOW | CKF_USER_PIN_FINAL_TRY)
+    said = refusal(sandbox, *hsm.flags, *naming("pkcs11:kek"), env=hsm.env)
+    assert ("one more wrong PIN would lock" in said, "token: login" in said) == (True, False)
+    hsm.limit(CKF_USER_PIN_COUNT_LOW)
+    assert keys_of(sandbox, *hsm.flags, *naming("pkcs11:kek"), env=hsm.env)
 
 
 def test_a_tokens_mistakes_are_named(sandbox: Sandbox) -> None:

@@ -25,7 +25,7 @@ def schedule(hint: int) -> list[Word]:
     notice = 3 * hint + 1
     return [
         *("--refresh-hint", f"{hint}s", "--max-svid-ttl", "10s", "--publish-ahead", f"{notice}s"),
-        *("--rotate-every", f"{notice + 11}s", "--rotate-continuity-every", "12s"),
+        *("--rotate-every", f"{notice + 11}s", "--rotate-continuity-every", "12s", "--rotate-audit-every", "12s"),
     ]
 
 
@@ -34,8 +34,7 @@ def rotations(server: Server) -> dict[str, Json]:
 
 
 def has_rotated(server: Server, times: int) -> bool:
-    """The audit key rotates only yearly, and no peer sees it."""
-    return all(min(key["publicKeyVersions"]) > times for name, key in rotations(server).items() if name != "audit")
+    return all(min(key["publicKeyVersions"]) > times for key in rotations(server).values())
 
 
 def emergency(server: Server, purpose: str) -> None:
@@ -82,6 +81,8 @@ def test_no_call_between_two_domains_fails_through_three_rotations_of_every_key(
     origin.admin("federation", "add", "--offer", offer, "--allow", f"spiffe://{DOMAIN}", *GRANT)
     ours, theirs = workload(Agent(origin), DOMAIN), workload(Agent(server), PARTNER)
     assert len(converse(ours, theirs, lambda: has_rotated(origin, 3) and has_rotated(server, 3))) >= 4
+    for one in (origin, server):
+        one.admin("audit", "verify")
 
 
 def federated_spire(origin: Origin) -> SpireServer:

@@ -18,6 +18,8 @@ from harness.tpm import ACTIVATE_CREDENTIAL, CERTIFY, CREATE_PRIMARY, READ_PUBLI
 
 # Where a new primary key's attributes are in the TPM's answer.
 RESTRICTED, NO_DA, FIXED_TPM = flip(25, 0x01), flip(26, 0x04), flip(27, 0x02)
+# The EK profile's policy A: knowing the endorsement hierarchy's password.
+ENDORSEMENT_POLICY = bytes.fromhex("837197674484b3f81a90cc8d46a5d724fd52d76e06520b64f2a1da1b331469aa")
 
 
 @pytest.fixture
@@ -27,11 +29,6 @@ def tpm(sandbox: Sandbox) -> Tpm:
 
 def serve(tpm: Tpm, attestor: str, options: str = "") -> Server:
     return server_with(tpm.sandbox, f"[attestors.{attestor}]\nmanufacturer_roots = ['{tpm.manufacturer}']\n{options}")
-
-
-def key_hash(tpm: Tpm) -> str:
-    tpm.tool("readpublic", "-c", "0x81010001", "-f", "der", "-o", "ek.der")
-    return hashlib.sha256((tpm.sandbox.directory / "ek.der").read_bytes()).hexdigest()
 
 
 def sha1(certificate: Path) -> str:
@@ -48,7 +45,7 @@ def by_devid(server: Server, device: Path, files: tuple[Path, Path, Path], *flag
 
 
 def test_a_machine_joins_by_its_endorsement_key_and_again_without_its_disk(sandbox: Sandbox, tpm: Tpm) -> None:
-    expected, published = key_hash(tpm), sandbox.directory / "maker.cer"
+    expected, published = tpm.key_hash(), sandbox.directory / "maker.cer"
     sandbox.run("openssl", "x509", "-in", tpm.manufacturer, "-outform", "DER", "-out", published)
     tpm.manufacturer = published
     server = serve(tpm, "tpm", f"key_hashes = ['{expected}']")
@@ -81,11 +78,11 @@ def test_a_ca_that_only_the_tpm_holds_leads_to_its_manufacturer(sandbox: Sandbox
     assert "not of an allowed manufacturer" in by_key(server, tpm.socket).refusal()
     store(tpm, 0x1C00100, issuer.read_bytes()[:200])
     store(tpm, 0x1C00101, issuer.read_bytes()[200:] + bytes(8))
-    assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{key_hash(tpm)}"]
+    assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{tpm.key_hash()}"]
 
 
 def test_the_endorsement_key_is_derived_from_the_manufacturers_nonce(tpm: Tpm) -> None:
-    server, expected = serve(tpm, "tpm"), key_hash(tpm)
+    server, expected = serve(tpm, "tpm"), tpm.key_hash()
     tpm.tool("evictcontrol", "-c", "0x81010001")
     # swtpm has certified the key whose nonce is all zeros.
     store(tpm, 0x1C00003, b"another nonce")
@@ -93,6 +90,38 @@ def test_the_endorsement_key_is_derived_from_the_manufacturers_nonce(tpm: Tpm) -
     tpm.tool("nvundefine", "0x1c00003", "-C", "o")
     store(tpm, 0x1C00003, bytes(13))
     assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{expected}"]
+
+
+@pytest.mark.parametrize(
+    ("cipher", "use", "nonce"), [("aes128cfb", "", b"of the chip"), ("aes256cfb", "|userwithauth", b"")]
+)
+def test_the_endorsement_key_is_derived_from_the_manufacturers_template(
+    sandbox: Sandbox, tpm: Tpm, cipher: str, use: str, nonce: bytes
+) -> None:
+    attributes = f"fixedtpm|fixedparent|sensitivedataorigin|adminwithpolicy|noda|restricted|decrypt{use}"
+    (sandbox.directory / "policy").write_bytes(ENDORSEMENT_POLICY)
+    shape = ["-G", f"rsa2048:null:{cipher}", "-a", attributes, *([] if use else ["-L", "policy"])]
+    tpm.tool("createprimary", "-C", "e", *shape, "--template-data", "template", "-c", "ek.ctx")
+    store(tpm, 0x1C00004, (sandbox.directory / "template").read_bytes())
+    if nonce:
+        store(tpm, 0x1C00003, nonce)
+        # `tpm2_createek --template` gets the nonce wrong. This tool takes it after its size, low byte first.
+        (sandbox.directory / "unique").write_bytes((256).to_bytes(2, "little") + nonce.ljust(256, b"\0"))
+        tpm.tool("createprimary", "-C", "e", *shape, "--unique-data", "unique", "-c", "ek.ctx")
+    tpm.tool("readpublic", "-c", "ek.ctx", "-f", "der", "-o", "certified.der")
+    signed: list[Word] = ["-CA", tpm.manufacturer, "-CAkey", tpm.directory / "maker.key", "-outform", "DER"]
+    signed += ["-extfile", sandbox.write("ek.conf", "keyUsage = keyEncipherment"), "-out", "ek.cer"]
+    sandbox.run("openssl", "x509", "-new", "-subj", "/CN=ek", "-force_pubkey", "certified.der", *signed)
+    tpm.tool("nvundefine", "0x1c00002", "-C", "p")
+    store(tpm, 0x1C00002, (sandbox.directory / "ek.cer").read_bytes())
+
+    # The TPM still keeps the standard key, which is no longer the certified one.
+    server, expected = serve(tpm, "tpm"), hashlib.sha256((sandbox.directory / "certified.der").read_bytes()).hexdigest()
+    assert expected != tpm.key_hash()
+    assert by_key(server, tpm.socket).join()["selectors"] == [f"tpm:pub_hash:{expected}"]
+    tpm.tool("nvundefine", "0x1c00004", "-C", "o")
+    store(tpm, 0x1C00004, b"no template")
+    assert "endorsement template is malformed" in by_key(server, tpm.socket).refusal()
 
 
 def test_only_an_allowed_tpm_that_holds_both_keys_joins(sandbox: Sandbox, tpm: Tpm) -> None:
@@ -112,7 +141,7 @@ def test_only_an_allowed_tpm_that_holds_both_keys_joins(sandbox: Sandbox, tpm: T
     server.process.stop()
 
     server = serve(tpm, "tpm", f"key_hashes = ['{'0' * 64}']")
-    assert f"{key_hash(tpm)} is not in the allow-list" in by_key(server, tpm.socket).refusal()
+    assert f"{tpm.key_hash()} is not in the allow-list" in by_key(server, tpm.socket).refusal()
     server.process.stop()
     tpm.manufacturer, _ = pki.issue(sandbox, "another-maker", "p256")
     server = serve(tpm, "tpm")

@@ -98,10 +98,11 @@ class Azure(StandIn):
         return base64.b64encode(signed.replace(*self.damage)).decode()
 
     def _resources(self, request: Request) -> Answer:
+        # Azure doesn't keep the case of a resource's name.
         network = f"{_GROUP}/Microsoft.Network"
         if request.path == f"{network}/networkInterfaces/nic":
-            subnet = {"properties": {"subnet": {"id": f"{network}/virtualNetworks/main/subnets/front"}}}
-            group = {"id": f"{network}/networkSecurityGroups/web"}
+            subnet = {"properties": {"subnet": {"id": f"{network}/virtualNetworks/Main/subnets/Front"}}}
+            group = {"id": f"{network.upper()}/networkSecurityGroups/Web"}
             return 200, {"properties": {"networkSecurityGroup": group, "ipConfigurations": [subnet]}}
         if request.path != GRAPH:
             return 404, ""
@@ -114,11 +115,11 @@ class Azure(StandIn):
         )
         row = {
             "id": f"{_GROUP}/Microsoft.Compute/{place}virtualMachines/web-1",
-            "name": "web-1",
+            "name": "WEB-1",
             "location": "westeurope",
             "resourceGroup": "shop",
             "tenantId": self.tenant,
-            "tags": {"Team": "shop", "other": "x"},
+            "tags": {"Team": "Shop", "other": "x"},
             "properties": {"networkProfile": {"networkInterfaces": [{"id": f"{network}/networkInterfaces/nic"}]}},
         }
         is_found = asked["query"].split()[0] == table and MACHINE in asked["query"]
