@@ -65,13 +65,13 @@ pub struct Options {
     /// Lifetime of JWT-SVIDs [default: 5m]
     #[arg(long, value_name = "T")]
     pub jwt_ttl: Option<Span>,
-    /// The longest lifetime that is issued or accepted [default: 24h]
+    /// The longest lifetime that is issued or accepted. It also caps the default lifetimes [default: 24h]
     #[arg(long, value_name = "T")]
     pub max_svid_ttl: Option<Span>,
     /// How often holders of our bundle should fetch it again [default: 60s]
     #[arg(long, value_name = "T")]
     pub refresh_hint: Option<Span>,
-    /// The age past which trust is stale, and high-risk calls are refused [default: 5m]
+    /// The age past which trust is stale, and high-risk calls are refused [default: 5m, or --max-stale if that is shorter]
     #[arg(long, value_name = "T")]
     pub revocation_bound: Option<Span>,
     /// The age past which trust has expired, and everything is refused [default: 1h, or --revocation-bound if that is longer]
@@ -269,5 +269,34 @@ impl TryFrom<Options> for Settings {
             jwt_issuer: options.jwt_issuer,
             broker_issuer,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn giving_a_stated_default_changes_no_setting() {
+        let command = Options::augment_args(Command::new("server"));
+        let settings = |flag: Option<String>| {
+            let words = ["server", "--trust-domain=a.test", "--data-dir=data"].into_iter().chain(flag.as_deref());
+            let options = Options::from_arg_matches(&command.clone().get_matches_from(words)).unwrap();
+            format!("{:?}", Settings::try_from(options).unwrap())
+        };
+        let fixed_default = |flag: &clap::Arg| {
+            let (name, help) = (flag.get_long()?, flag.get_help()?.to_string());
+            let value = help.split_once("[default: ")?.1.split([',', ']']).next()?;
+            // The backups' defaults are filled in later.
+            let is_fixed = value.starts_with(|first: char| first.is_ascii_digit()) && !name.starts_with("backup");
+            is_fixed.then(|| format!("--{name}={value}"))
+        };
+        let stated: Vec<_> = command.get_arguments().filter_map(fixed_default).collect();
+        assert!(stated.len() >= 16, "{stated:?}");
+        for flag in stated {
+            assert_eq!(settings(Some(flag.clone())), settings(None), "{flag}");
+        }
     }
 }

@@ -70,6 +70,25 @@ fn the_pages_of_files_are_current() {
     }
 }
 
+#[test]
+fn giving_the_proxy_a_stated_default_changes_nothing() {
+    let read = |text: &str| format!("{:?}", toml::from_str::<bonafide_proxy::Config>(text).unwrap());
+    let page = fs::read_to_string(checkout().join("docs/reference/proxy.md")).unwrap();
+    let (mut table, mut compared) = ("", 0);
+    for line in page.lines().take_while(|line| !line.contains("[[inbound]]")) {
+        table = line.strip_prefix("## ").map_or(table, |heading| heading.trim_matches('`'));
+        let cells: Vec<_> = line.split('|').map(|cell| cell.trim().trim_matches('`')).collect();
+        let setting = match cells[..] {
+            [_, key, "integer" | "boolean", value, ..] => format!("{table}\n{key} = {value}"),
+            [_, key, "duration" | "path", value, ..] => format!("{table}\n{key} = '{value}'"),
+            _ => continue,
+        };
+        assert_eq!(read(&setting), read(""), "{setting}");
+        compared += 1;
+    }
+    assert!(compared >= 11, "{compared}");
+}
+
 #[tokio::test]
 async fn each_table_lists_exactly_the_keys_that_the_binary_takes() {
     let directory = temp_dir();
