@@ -80,7 +80,8 @@ fn examine_store(settings: &Settings, is_running: bool, checkup: &mut Checkup) -
     }
     // A server that runs is writing its journal, and reports on it.
     if !is_running {
-        let journal = recovery::own_journal(&settings.journal, &state.lineage);
+        let journal =
+            recovery::own_journal(&settings.journal, recovery::read_journal(&settings.journal), &state.lineage);
         checkup.require("journal", journal, "docs/recovery.md says what the journal holds, and when to move it away.");
     }
     Some(state)

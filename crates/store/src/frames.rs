@@ -21,16 +21,30 @@ fn chained(previous: &Hash, payload: &[u8]) -> Hash {
     hash
 }
 
+/// The end of a frame. Two files that share one are the same up to there.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Place {
+    hash: Hash,
+    /// From the start of the file.
+    pub bytes: u64,
+}
+
+impl Place {
+    fn after(first_line: &[u8]) -> Self {
+        Self { hash: Hash::default(), bytes: first_line.len() as u64 }
+    }
+}
+
 pub struct FrameWriter<W> {
     pub out: W,
-    hash: Hash,
-    pub bytes: u64,
+    pub place: Place,
 }
 
 impl<W: Write> FrameWriter<W> {
     pub fn begin(mut out: W, what: &str) -> io::Result<Self> {
-        writeln!(out, "bonafide-{what}-{VERSION}")?;
-        Ok(Self { out, hash: Hash::default(), bytes: 0 })
+        let line = format!("bonafide-{what}-{VERSION}\n");
+        out.write_all(line.as_bytes())?;
+        Ok(Self { out, place: Place::after(line.as_bytes()) })
     }
 
     pub fn write(&mut self, message: &impl Message) -> io::Result<()> {
@@ -39,9 +53,9 @@ impl<W: Write> FrameWriter<W> {
         // The length goes twice, so that a damaged one is not taken for a file that ends early.
         let mut frame = [length.to_be_bytes(), (!length).to_be_bytes()].concat();
         message.encode(&mut frame)?;
-        self.hash = chained(&self.hash, &frame);
-        frame.extend(self.hash);
-        self.bytes += frame.len() as u64;
+        self.place.hash = chained(&self.place.hash, &frame);
+        frame.extend(self.place.hash);
+        self.place.bytes += frame.len() as u64;
         self.out.write_all(&frame)
     }
 }
@@ -55,7 +69,7 @@ pub enum Next<M> {
 
 pub struct FrameReader<R> {
     input: R,
-    hash: Hash,
+    pub place: Place,
     what: &'static str,
 }
 
@@ -63,9 +77,9 @@ impl<R: BufRead> FrameReader<R> {
     pub fn begin(mut input: R, what: &'static str) -> Result<Self> {
         let mut line = Vec::new();
         input.by_ref().take(64).read_until(b'\n', &mut line)?;
-        let line = String::from_utf8_lossy(&line);
+        let (place, line) = (Place::after(&line), String::from_utf8_lossy(&line));
         match line.strip_prefix(&format!("bonafide-{what}-")).and_then(|rest| rest.trim_end().parse::<u32>().ok()) {
-            Some(VERSION) => Ok(Self { input, hash: Hash::default(), what }),
+            Some(VERSION) => Ok(Self { input, place, what }),
             Some(_) => Err(StoreError::File(what, "it is from a newer release")),
             None => Err(StoreError::File(what, "it is some other kind of file")),
         }
@@ -96,8 +110,8 @@ impl<R: BufRead> FrameReader<R> {
             return Ok(Next::Torn);
         }
         let (covered, hash) = frame.split_at(frame.len() - 32);
-        self.hash = chained(&self.hash, covered);
-        if hash != self.hash {
+        self.place = Place { hash: chained(&self.place.hash, covered), bytes: self.place.bytes + frame.len() as u64 };
+        if hash != self.place.hash {
             let is_unwritten = hash == Hash::default() && self.input.fill_buf()?.is_empty();
             return if is_unwritten { Ok(Next::Torn) } else { Err(self.damaged()) };
         }

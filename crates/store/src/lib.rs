@@ -15,7 +15,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 pub use audit::{AuditHead, AuditRow};
 pub use backup::{Summary, check_backup, is_backup};
-pub use journal::{Journal, Mirror};
+pub use journal::{Extent, Journal, Mirror};
 pub use postgres::{Address, AddressError, inspect::inspect_database};
 pub use sqlite::inspect::inspect_file;
 pub use store::{LedgerReader, Locked, Store};

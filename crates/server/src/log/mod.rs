@@ -5,6 +5,7 @@ mod changes;
 mod journal;
 mod lineage;
 mod queue;
+mod rewrite;
 mod write;
 mod writer;
 
@@ -173,9 +174,9 @@ impl Log {
         self.shared.store_error.borrow().clone()
     }
 
-    /// Writes the journal anew, and adds each change to it from now on.
-    pub async fn keep_journal(&self, path: PathBuf) -> anyhow::Result<()> {
-        let outcome = self.submit(self.lane, Task::KeepJournal(path)).await;
+    /// Brings the journal level with the store, and adds each change to it from now on.
+    pub async fn keep_journal(&self, path: PathBuf, found: Option<journal::Found>) -> anyhow::Result<()> {
+        let outcome = self.submit(self.lane, Task::KeepJournal(path, found)).await;
         self.journal_error().map_or(outcome.map_err(Into::into), |error| Err(anyhow::anyhow!(error)))
     }
 

@@ -20,9 +20,11 @@ pub enum Lane {
     Routine,
 }
 
+pub type Waiter = oneshot::Sender<Result<(), Status>>;
+
 pub struct Job {
     pub task: Task,
-    pub done: oneshot::Sender<Result<(), Status>>,
+    pub done: Waiter,
 }
 
 pub struct WriteTask {
@@ -38,7 +40,7 @@ pub type Errand = Box<dyn FnOnce(&mut Store) -> Result<(), StoreError> + Send>;
 pub enum Task {
     Write(WriteTask),
     Issued(Vec<LedgerRow>),
-    KeepJournal(std::path::PathBuf),
+    KeepJournal(std::path::PathBuf, Option<super::journal::Found>),
     /// Something beside the log. If it `confirms`, its success proves that the store takes writes.
     Errand {
         confirms: bool,

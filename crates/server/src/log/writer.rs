@@ -1,7 +1,10 @@
 //! The thread that owns the store. Whatever is waiting when it comes round shares one commit.
 
+use std::sync::Arc;
+
 use bonafide_store::{Followed, LedgerRow, Position, Revision, Store, StoreError};
 use bonafide_tls::clock;
+use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::{
@@ -9,7 +12,7 @@ use super::{
     journal::{Keeper, SECRET},
     lineage::skip_ahead,
     load,
-    queue::{Task, WriteTask},
+    queue::{Job, Lane, Task, WriteTask},
     write::{Pending, Write},
 };
 use crate::state::{Change, Record};
@@ -23,7 +26,7 @@ pub(super) struct Writer<'a> {
     pub journal: Option<Keeper>,
     /// The store's files may still hold a secret's old value.
     pub owes_scrub: bool,
-    pub shared: &'a Shared,
+    pub shared: &'a Arc<Shared>,
 }
 
 pub(super) fn store_failed() -> Status {
@@ -45,18 +48,27 @@ impl Writer<'_> {
                 waiters.extend(self.shared.queue.take_all().map(|job| job.done));
                 store_failed()
             });
-            let outcome = outcome.and_then(|()| self.tend_journal());
+            if let (Ok(destroyers), Some(journal)) = (&outcome, &mut self.journal) {
+                journal.waiting.extend(destroyers.iter().rev().map(|job| waiters.remove(*job)));
+            }
+            let journaled = self.tend_journal(outcome.is_ok());
+            let outcome = outcome.and(journaled);
             waiters.into_iter().for_each(|waiter| _ = waiter.send(outcome.clone()));
             // If the store fails, the next job reports that, and this is tried again.
             self.owes_scrub = self.owes_scrub && !self.store.scrub().unwrap_or(false);
         }
     }
 
-    fn tend_journal(&mut self) -> Result<(), Status> {
+    fn tend_journal(&mut self, has_store: bool) -> Result<(), Status> {
         let Some(journal) = &mut self.journal else { return Ok(()) };
-        journal.tend(&mut self.store, &self.shared.state);
+        let shared = Arc::clone(self.shared);
+        let wake = move || {
+            let job = Job { task: Task::Issued(Vec::new()), done: oneshot::channel().0 };
+            let _or_awake_anyway = shared.queue.push(Lane::Urgent, job);
+        };
+        journal.tend(has_store.then_some(&mut self.store), &self.shared.state, wake);
         *self.shared.journal_error.write() = journal.error.as_ref().map(|(_, error)| error.clone());
-        if std::mem::take(&mut journal.owes) && journal.error.is_some() {
+        if has_store && std::mem::take(&mut journal.owes) && journal.error.is_some() {
             return Err(Status::unavailable(
                 "the change may be in force, but the journal can't be written, so a restore would undo it; \
                  `bonafide status` has the cause",
@@ -65,13 +77,14 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn work(&mut self, tasks: Vec<Task>) -> anyhow::Result<()> {
+    /// Returns the places of the tasks that have destroyed a secret, in order.
+    fn work(&mut self, tasks: Vec<Task>) -> anyhow::Result<Vec<usize>> {
         let (began, mut writes, mut issued, mut confirmed) = (clock::uptime(), Vec::new(), Vec::new(), false);
-        for task in tasks {
+        for (place, task) in tasks.into_iter().enumerate() {
             match task {
-                Task::Write(write) => writes.push(write),
+                Task::Write(write) => writes.push((Some(place), write)),
                 Task::Issued(rows) => issued.extend(rows),
-                Task::KeepJournal(path) => self.journal = Some(Keeper::new(path)),
+                Task::KeepJournal(path, found) => self.journal = Some(Keeper::new(path, found)),
                 Task::Errand { confirms, run } => {
                     self.shared.transactions.inc();
                     run(&mut self.store)?;
@@ -80,31 +93,37 @@ impl Writer<'_> {
             }
         }
         self.shared.transactions.inc();
-        if writes.is_empty() {
+        let destroyers = if writes.is_empty() {
             let followed = self.store.record_issued(&issued, self.position)?;
             catch_up(&mut self.position, followed, &mut self.journal, self.shared)?;
+            Vec::new()
         } else {
-            self.commit(writes, issued)?;
-        }
+            self.commit(writes, issued)?
+        };
         if confirmed {
             self.shared.update(|state| state.confirm_store(began));
             self.shared.set_store_error(None);
         }
-        Ok(())
+        Ok(destroyers)
     }
 
-    fn commit(&mut self, mut writes: Vec<WriteTask>, mut issued: Vec<LedgerRow>) -> anyhow::Result<()> {
+    fn commit(
+        &mut self,
+        mut writes: Vec<(Option<usize>, WriteTask)>,
+        mut issued: Vec<LedgerRow>,
+    ) -> anyhow::Result<Vec<usize>> {
         let (locked, followed) = self.store.lock(self.position)?;
         catch_up(&mut self.position, followed, &mut self.journal, self.shared)?;
         // The database may have failed over, and lost commits that this replica never heard of. A start jumps by itself.
         let connection = locked.connection();
         if connection != self.connection && self.journal.is_some() {
             let make = Box::new(|write: &mut Write<'_>| skip_ahead(write).is_ok());
-            writes.insert(0, WriteTask { actor: SERVER_ACTOR.into(), alone: false, make });
+            writes.insert(0, (None, WriteTask { actor: SERVER_ACTOR.into(), alone: false, make }));
         }
 
         let (mut pending, mut revisions, mut last) = (Pending::default(), Vec::new(), self.position.revision);
-        for WriteTask { actor, make, .. } in writes {
+        let mut makers = Vec::new();
+        for (place, WriteTask { actor, make, .. }) in writes {
             let (start, now, state) = (pending.changes.len(), clock::now(), self.shared.state.read());
             let mut write = Write::new(&state, &mut pending, last + 1, actor.clone(), now);
             let keep = make(&mut write);
@@ -117,6 +136,7 @@ impl Writer<'_> {
             let changes: Vec<_> = pending.changes[start..].iter().map(encode).collect();
             let (number, skips) = (if changes.is_empty() { last } else { revision }, revision > last + 1);
             revisions.push(Revision { number, skips, unix_millis: now.unix_millis, actor, changes, audit });
+            makers.resize(pending.changes.len(), place);
             issued.extend(rows);
             last = number;
         }
@@ -129,9 +149,11 @@ impl Writer<'_> {
             self.shared.seals.remember(head);
         }
         self.connection = connection;
-        self.journal.iter_mut().for_each(|journal| journal.append(last, &pending.changes));
+        let destroying = self.journal.iter_mut().flat_map(|journal| journal.append(last, &pending.changes));
+        let mut destroyers: Vec<_> = destroying.filter_map(|change| makers[change]).collect();
+        destroyers.dedup();
         self.shared.apply(last, pending.changes);
-        Ok(())
+        Ok(destroyers)
     }
 
     /// For a replica that was away for longer than the log reaches back. If it fails, the next job tries again.
@@ -174,7 +196,7 @@ fn catch_up(
         anyhow::Ok(Change { kind, key, record })
     };
     let changes = changes.into_iter().map(decode).collect::<anyhow::Result<Vec<_>>>()?;
-    journal.iter_mut().for_each(|journal| journal.append(position.revision, &changes));
+    journal.iter_mut().for_each(|journal| _ = journal.append(position.revision, &changes));
     shared.apply(position.revision, changes);
     *applied = position;
     Ok(())

@@ -8,7 +8,7 @@ use std::{fs::File, io::BufReader, path::Path, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
 pub use backup::{BackupOptions, Backups, save_backup};
-use bonafide_store::Mirror;
+use bonafide_store::{Extent, Mirror};
 pub use restore::{Restore, Restored, restore};
 
 use crate::{
@@ -21,15 +21,16 @@ const MAX_LISTED: usize = 100;
 /// A journal that has been read, with the store that it is of.
 pub struct Journal {
     mirror: Mirror,
+    extent: Extent,
     lineage: Lineage,
 }
 
 impl Journal {
     fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
-            let mirror = Mirror::read(BufReader::new(File::open(path)?))?;
+            let (mirror, extent) = Mirror::read_with_extent(BufReader::new(File::open(path)?))?;
             let lineage = mirror.records.get(&(Lineage::KIND, "".into())).context("it names no store")?;
-            anyhow::Ok(Self { lineage: read_lineage(lineage)?, mirror })
+            anyhow::Ok(Self { lineage: read_lineage(lineage)?, mirror, extent })
         };
         read().with_context(|| format!("can't use {}", path.display()))
     }
@@ -60,14 +61,19 @@ fn read_lineage(bytes: &[u8]) -> anyhow::Result<Lineage> {
     }
 }
 
-/// The journal, if there is one. It must be whole, and of the store that has `lineage`.
-pub fn own_journal(path: &Path, lineage: &Lineage) -> anyhow::Result<Option<Journal>> {
+/// The journal, if there is one, and not yet checked.
+pub type Read = Option<anyhow::Result<Journal>>;
+
+pub fn read_journal(path: &Path) -> Read {
+    path.exists().then(|| Journal::read(path))
+}
+
+/// It must be whole, and of the store that has `lineage`.
+pub fn own_journal(path: &Path, read: Read, lineage: &Lineage) -> anyhow::Result<Option<Journal>> {
     ensure!(!lineage.is_unfinished, "a restore into this store did not finish; run `bonafide restore` again");
-    if !path.exists() {
-        return Ok(None);
-    }
+    let Some(read) = read else { return Ok(None) };
     let name = path.display();
-    let journal = Journal::read(path).context("the journal is not whole; move it away to begin a new one")?;
+    let journal = read.context("the journal is not whole; move it away to begin a new one")?;
     ensure!(
         !lineage.id.is_empty(),
         "the store is empty, but {name} is the journal of one. Check --store, or bring it back with `bonafide restore`"
@@ -77,9 +83,10 @@ pub fn own_journal(path: &Path, lineage: &Lineage) -> anyhow::Result<Option<Jour
 }
 
 /// Brings a store that has gone back up to date from the journal, and keeps the journal from then on.
-pub async fn start(log: &Log, path: &Path) -> anyhow::Result<()> {
+pub async fn start(log: &Log, path: &Path, read: Read) -> anyhow::Result<()> {
     let (name, lineage) = (path.display(), log.state().lineage.clone());
-    if let Some(journal) = own_journal(path, &lineage)? {
+    let found = own_journal(path, read, &lineage)?;
+    if let Some(journal) = &found {
         let (known, stored) = (journal.mirror.revision, log.state().revision);
         // Another replica may write meanwhile.
         while log.state().revision < known {
@@ -116,5 +123,6 @@ pub async fn start(log: &Log, path: &Path) -> anyhow::Result<()> {
     log.skip_ahead().await?;
     // Writing it anew must not replace a link to another disk.
     let linked = path.canonicalize().or_else(|_| path.read_link().map(|target| path.with_file_name(target)));
-    log.keep_journal(linked.unwrap_or_else(|_| path.into())).await
+    let found = found.map(|journal| Box::new((journal.mirror, journal.extent)));
+    log.keep_journal(linked.unwrap_or_else(|_| path.into()), found).await
 }

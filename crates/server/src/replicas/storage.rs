@@ -120,11 +120,13 @@ pub async fn open(settings: &Settings) -> anyhow::Result<Opened> {
     check_place(settings)?;
     let superseded = settings.data_dir.join(SUPERSEDED_FILE);
     let notices = Arc::<Notices>::default();
+    let journal = settings.journal.clone();
+    let beside_the_store = tokio::task::spawn_blocking(move || recovery::read_journal(&journal));
     let store = connect(settings, notices.clone())?;
     let ledger = store.ledger_reader();
     let log = Log::open(store, State::new(settings.domain.clone(), settings.bounds))?;
     check_domain(settings, &log.state())?;
-    recovery::start(&log, &settings.journal).await?;
+    recovery::start(&log, &settings.journal, beside_the_store.await?).await?;
     if settings.store.is_some() && embedded(settings).exists() && !superseded.exists() {
         files::write_private(&superseded, format!("{}\n", name(settings)).as_bytes())?;
     }
