@@ -215,3 +215,47 @@ async fn an_edge_needs_a_domain_a_profile_and_an_https_url_without_a_user() {
     add("--trust-domain b.test --url https://127.0.0.1:1/").await.fails(2, "--profile");
     add("--profile https_web --url https://127.0.0.1:1/").await.fails(2, "--trust-domain");
 }
+
+#[tokio::test]
+async fn polls_share_a_connection_only_while_a_new_one_would_pass_too() {
+    let (server, old, new) = (Server::start("a.test", "").await, Keys::new(), Keys::new());
+    let partner = StandIn::start(&old, Some(ENDPOINT_ID)).await;
+    // No poll comes by itself, and each change of the edge brings one.
+    let document = |keys: &Keys, sequence| {
+        let bundle = bonafide_core::Bundle { refresh_hint: None, ..keys.bundle(sequence) };
+        Answer::Keep(Response::new(200, bundle.to_json()))
+    };
+    let change = async |action: &str| server.admin(format!("federation update b.test --grant api:{action}")).ok().await;
+    let reaches = async |sequence: u64| {
+        eventually("the bundle arrives", async || edge(&server, "b.test").await["sequence"] == sequence).await;
+    };
+    partner.answer(document(&old, 2));
+    let flags = format!("--profile https_spiffe --endpoint-id {ENDPOINT_ID} --bundle");
+    add(&server, "b.test", &partner).args(flags).arg(write_file(&server, "b", old.bundle(1).to_json())).ok().await;
+    reaches(2).await;
+    let connections = partner.connections();
+    refresh(&server, "b.test").await.unwrap();
+    assert_eq!(partner.connections(), connections + 1);
+
+    // The kept connection is closed as it is used, which is no failure.
+    let (same, is_first) = (document(&old, 2), std::sync::atomic::AtomicBool::new(true));
+    partner.answer_by(move |_| {
+        if is_first.swap(false, std::sync::atomic::Ordering::Relaxed) { Answer::Drop } else { same.clone() }
+    });
+    let asked = partner.requests().len();
+    change("One").await;
+    eventually("it asks again", async || partner.requests().len() == asked + 2).await;
+    refresh(&server, "b.test").await.unwrap();
+    assert!(!server.logs().contains("can't refresh"));
+
+    let connections = partner.connections();
+    partner.answer(document(&new, 3));
+    change("Two").await;
+    reaches(3).await;
+    assert_eq!(partner.connections(), connections);
+    // That bundle has no root for the endpoint.
+    let asked = partner.requests().len();
+    change("Three").await;
+    eventually("it is refused", async || server.logs().contains("certificate was refused")).await;
+    assert_eq!(partner.requests().len(), asked);
+}

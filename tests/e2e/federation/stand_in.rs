@@ -21,7 +21,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     task::{JoinHandle, JoinSet},
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector, rustls::server::NoClientAuth};
+use tokio_rustls::{TlsAcceptor, TlsConnector, rustls::server::NoClientAuth, server::TlsStream};
 
 use super::kit::API;
 
@@ -143,6 +143,10 @@ pub enum Answer {
     Send(Response),
     /// Sends it, and then neither more nor the end.
     Hang(Response),
+    /// Sends it with its length, and takes the next request.
+    Keep(Response),
+    /// Closes the connection without a word.
+    Drop,
     /// Passes the request on.
     Forward(SocketAddr),
 }
@@ -154,6 +158,7 @@ struct Shared {
     script: Script,
     requests: Vec<String>,
     hanging: usize,
+    connections: usize,
 }
 
 pub struct StandIn {
@@ -173,7 +178,13 @@ impl StandIn {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, first) = (listener.local_addr().unwrap(), Response::new(200, keys.bundle(1).to_json()));
         let script = Box::new(move |_: &str| Answer::Send(first.clone()));
-        let shared = Shared { identity: identity(keys.server_files(id)), script, requests: Vec::new(), hanging: 0 };
+        let shared = Shared {
+            identity: identity(keys.server_files(id)),
+            script,
+            requests: Vec::new(),
+            hanging: 0,
+            connections: 0,
+        };
         let shared = Arc::new(Mutex::new(shared));
         let (for_tls, for_answers) = (shared.clone(), shared.clone());
         let current = IdentitySource::new(move || Some(for_tls.lock().unwrap().identity.clone()));
@@ -217,6 +228,10 @@ impl StandIn {
         self.shared.lock().unwrap().requests.clone()
     }
 
+    pub fn connections(&self) -> usize {
+        self.shared.lock().unwrap().connections
+    }
+
     /// How many clients still wait for the end of an [`Answer::Hang`].
     pub fn hanging(&self) -> usize {
         self.shared.lock().unwrap().hanging
@@ -230,15 +245,23 @@ impl Drop for StandIn {
 }
 
 async fn serve(stream: TcpStream, acceptor: TlsAcceptor, shared: Arc<Mutex<Shared>>) -> io::Result<()> {
-    let (mut stream, mut head) = (BufReader::new(acceptor.accept(stream).await?), String::new());
+    shared.lock().unwrap().connections += 1;
+    let mut stream = BufReader::new(acceptor.accept(stream).await?);
+    while answer_one(&mut stream, &shared).await? {}
+    Ok(())
+}
+
+/// True if the connection stays open.
+async fn answer_one(stream: &mut BufReader<TlsStream<TcpStream>>, shared: &Mutex<Shared>) -> io::Result<bool> {
+    let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         if stream.read_line(&mut head).await? == 0 {
-            return Ok(());
+            return Ok(false);
         }
     }
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let mut body = String::new();
-    (&mut stream).take(length.unwrap_or(0)).read_to_string(&mut body).await?;
+    (&mut *stream).take(length.unwrap_or(0)).read_to_string(&mut body).await?;
     let answer = {
         let mut shared = shared.lock().unwrap();
         shared.requests.push(head.clone() + &body);
@@ -246,15 +269,21 @@ async fn serve(stream: TcpStream, acceptor: TlsAcceptor, shared: Arc<Mutex<Share
     };
     let response = match answer {
         Answer::Send(response) => response,
+        Answer::Keep(Response { status, body, .. }) => {
+            let head = format!("HTTP/1.1 {status} -\r\ncontent-length: {}\r\n\r\n", body.len());
+            stream.write_all(&[head.as_bytes(), &body].concat()).await?;
+            return stream.flush().await.map(|()| true);
+        }
+        Answer::Drop => return Ok(false),
         Answer::Forward(address) => request(address, head.split_once(" HTTP/").unwrap().0, "").await?.0,
         Answer::Hang(response) => {
             stream.write_all(&response.encode()).await?;
             shared.lock().unwrap().hanging += 1;
             let gone = stream.read_u8().await;
             shared.lock().unwrap().hanging -= 1;
-            return gone.map(drop);
+            return gone.map(|_| false);
         }
     };
     stream.write_all(&response.encode()).await?;
-    stream.shutdown().await
+    stream.shutdown().await.map(|()| false)
 }

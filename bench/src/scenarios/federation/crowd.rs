@@ -119,14 +119,15 @@ impl StandIn {
 
     async fn answer(self: Arc<Self>, stream: TcpStream) -> Result<()> {
         let mut lines = BufReader::new(self.tls.accept(stream).await?).lines();
-        if lines.next_line().await?.is_some_and(|request| request.starts_with("GET /healthy")) {
-            lines.get_mut().write_all(self.response.as_bytes()).await?;
-            lines.get_mut().flush().await?;
-        } else {
-            self.hung.fetch_add(1, Ordering::Relaxed);
-        }
         // Until the poller closes the connection.
-        while lines.next_line().await?.is_some() {}
+        while let Some(line) = lines.next_line().await? {
+            if line.starts_with("GET /healthy") {
+                lines.get_mut().write_all(self.response.as_bytes()).await?;
+                lines.get_mut().flush().await?;
+            } else if line.starts_with("GET ") {
+                self.hung.fetch_add(1, Ordering::Relaxed);
+            }
+        }
         Ok(())
     }
 }

@@ -84,7 +84,7 @@ fn judge_redirect(attempt: Attempt<'_>) -> Action {
     Policy::limited(MAX_REDIRECTS).redirect(attempt)
 }
 
-fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<Client, PollError> {
+pub fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<Client, PollError> {
     let config = bonafide_tls::client_config(verifier, IdentitySource::fixed(None), true);
     let mut config = config.map_err(|error| PollError::new("setup", error))?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
@@ -97,9 +97,8 @@ pub fn unauthenticated_client() -> Result<Client, PollError> {
     client(Arc::new(UnknownServer))
 }
 
-/// A client that authenticates the endpoint, and each redirect's target, by the profile and nothing else.
-pub fn authenticating_client(profile: &Profile, trust: &Trust) -> Result<Client, PollError> {
-    client(match profile {
+pub fn verifier(profile: &Profile, trust: &Trust) -> Result<Arc<dyn ServerCertVerifier>, PollError> {
+    Ok(match profile {
         Profile::Spiffe { endpoint_id } => {
             let domain = endpoint_id.trust_domain();
             let held = trust.get(domain.as_str()).ok_or_else(|| {
@@ -199,6 +198,7 @@ pub async fn bundle(client: &Client, url: &Url, held: Option<&Partner>) -> Resul
     .await
 }
 
+#[derive(Clone, Copy)]
 pub struct StatementRequest<'a> {
     pub url: &'a Url,
     pub domain: &'a TrustDomain,

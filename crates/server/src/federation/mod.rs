@@ -1,5 +1,6 @@
 //! Federation: the edges to foreign domains, fetching their trust, and serving ours.
 
+mod connection;
 mod edge;
 mod endpoint;
 mod fetch;

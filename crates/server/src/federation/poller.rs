@@ -15,11 +15,17 @@ use tonic::Status;
 
 use super::{
     EdgeRecord,
+    connection::Authenticated,
     fetch::{self, Answer, PollError, StatementRequest},
     partner,
     statement::MAX_HOLD,
 };
-use crate::{Context, log::SERVER_ACTOR, replicas::Lease, state::is_running_out};
+use crate::{
+    Context,
+    log::SERVER_ACTOR,
+    replicas::Lease,
+    state::{Partner, is_running_out},
+};
 
 /// A partner's refresh hint counts as at least this.
 const SHORTEST_HINT: Duration = Duration::from_secs(1);
@@ -102,8 +108,13 @@ impl Context {
     fn start_poller(self: &Arc<Self>, edge: &EdgeRecord) -> Handle {
         let ((requests, requested), status, stop) = (mpsc::channel(16), Arc::default(), self.shutdown.child());
         let (revision, source_revision) = (edge.revision, edge.source_revision);
-        let poller =
-            Poller { context: self.clone(), domain: edge.domain.clone(), source_revision, unauthenticated: None };
+        let poller = Poller {
+            context: self.clone(),
+            domain: edge.domain.clone(),
+            source_revision,
+            unauthenticated: None,
+            authenticated: None,
+        };
         stop.spawn(poller.run(requested, Arc::clone(&status)));
         Handle { revision, source_revision, status, requests, stop }
     }
@@ -129,6 +140,7 @@ struct Poller {
     source_revision: u64,
     /// Kept, so that long polls share a connection.
     unauthenticated: Option<Client>,
+    authenticated: Option<Authenticated>,
 }
 
 struct Polled {
@@ -147,6 +159,19 @@ fn interval(hint: Option<Duration>, bounds: Bounds) -> Duration {
     hint.unwrap_or(DEFAULT_HINT).max(SHORTEST_HINT).min(bounds.revocation_bound / 5)
 }
 
+/// For a bundle, or for a statement if the endpoint has those. A poll that fails takes its connection with it.
+async fn ask(
+    kept: Authenticated,
+    request: StatementRequest<'_>,
+    held: Option<&Partner>,
+) -> Result<(Answer, Authenticated), PollError> {
+    let answer = match fetch::bundle(&kept.client, request.url, held).await? {
+        Some(answer) => answer,
+        None => fetch::statement(&kept.client, request).await?,
+    };
+    Ok((answer, kept))
+}
+
 impl Poller {
     async fn run(mut self, mut requests: mpsc::Receiver<Option<Waiter>>, status: Arc<Mutex<PollStatus>>) {
         let (mut next, mut may_hold, mut retry, mut waiters) =
@@ -163,6 +188,8 @@ impl Poller {
             let (started, outcome) = tokio::select! {
                 polled = attempt => polled,
                 Some(request) = requests.recv(), if waiters.is_empty() => {
+                    // Whoever asks for a poll wants to know about the endpoint as a new connection finds it.
+                    self.authenticated.take_if(|_| request.is_some());
                     waiters.extend(request);
                     (next, may_hold) = (Instant::now(), false);
                     continue;
@@ -241,12 +268,21 @@ impl Poller {
             self.unauthenticated = Some(client);
             answer
         } else {
-            // A new connection each time, so that the endpoint is checked against the latest bundle.
-            let client = fetch::authenticating_client(&source.profile, &trust)?;
-            match fetch::bundle(&client, &source.url, held.as_deref()).await? {
-                Some(answer) => answer,
-                None => fetch::statement(&client, request).await?,
-            }
+            let lifetime = bounds.revocation_bound / 5;
+            let again = match self.authenticated.take() {
+                // The endpoint may close a connection just as it is used.
+                Some(kept) if kept.is_still_good(&source.profile, &trust, lifetime) => {
+                    Some(ask(kept, request, held.as_deref()).await)
+                        .filter(|outcome| !matches!(outcome, Err(error) if error.kind == "request"))
+                }
+                _ => None,
+            };
+            let (answer, kept) = match again {
+                Some(outcome) => outcome?,
+                None => ask(Authenticated::new(&source.profile, &trust)?, request, held.as_deref()).await?,
+            };
+            self.authenticated = Some(kept);
+            answer
         };
 
         let is_news = held.as_ref().is_none_or(|held| fetched.differs_from(held));
