@@ -6,6 +6,7 @@ mod holders;
 mod refusals;
 mod seals;
 mod search;
+mod timeline;
 mod witness;
 
 use std::{
@@ -36,6 +37,7 @@ pub struct Trail {
     /// When the last break was noticed, in milliseconds since 1970, or zero.
     pub broken_at: AtomicI64,
     reads: Arc<Semaphore>,
+    timeline: Arc<timeline::Timeline>,
     /// The last checkpoint that this replica has signed.
     anchor: tokio::sync::Mutex<Option<checkpoint::Opened>>,
 }
@@ -50,6 +52,7 @@ impl Trail {
             refusals: Default::default(),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             reads: Arc::new(Semaphore::new(READS_AT_ONCE)),
+            timeline: Arc::default(),
             broken_at: anchor
                 .as_ref()
                 .and_then(|one| one.claims.last_break.as_ref())

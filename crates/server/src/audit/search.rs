@@ -74,10 +74,12 @@ impl Context {
     pub async fn audit_page(&self, request: v1::ListAuditRequest) -> Result<v1::AuditPage, Status> {
         let size = Some(request.page_size as usize).filter(|size| *size > 0).unwrap_or(DEFAULT_PAGE_RECORDS);
         let mut page = Page::new(Filter(request.filter.unwrap_or_default()), size.min(MAX_PAGE_RECORDS), false);
-        let before = request.before;
+        let (before, since, timeline) = (request.before, page.filter.0.since_unix_millis, self.trail.timeline.clone());
         let read = move |reader: &LedgerReader| {
             let newest = reader.audit_head()?.sequence;
-            reader.audit_before(if before == 0 { newest.saturating_add(1) } else { before }, |row| page.offer(row))?;
+            let older = if since > 0 { timeline.older_through(reader, since)? } else { 0 };
+            let offer = |row: AuditRow| if row.sequence > older { page.offer(row) } else { ControlFlow::Break(()) };
+            reader.audit_before(if before == 0 { newest.saturating_add(1) } else { before }, offer)?;
             let next_before = page.reached.filter(|reached| page.is_full() && *reached > 1).unwrap_or(0);
             Ok(v1::AuditPage { records: page.records, next_before, newest })
         };
@@ -92,7 +94,17 @@ impl Context {
         is_raw: bool,
     ) -> Result<(Vec<v1::AuditRecord>, bool), Status> {
         let (start, mut page) = (*after, Page::new(filter, MAX_PAGE_RECORDS, is_raw));
-        let read = move |reader: &LedgerReader| reader.audit(start, |row| page.offer(row)).map(|()| page);
+        let (since, timeline) = (page.filter.0.since_unix_millis, self.trail.timeline.clone());
+        let read = move |reader: &LedgerReader| {
+            let start = if since > 0 { start.max(timeline.older_through(reader, since)?) } else { start };
+            reader.audit(start, |row| {
+                if since > 0 {
+                    timeline.note(page.reached.unwrap_or(start), &row);
+                }
+                page.offer(row)
+            })?;
+            Ok(page)
+        };
         let page = self.read_beside_writer(read).await?;
         let has_more = page.is_full();
         *after = page.reached.unwrap_or(start);
