@@ -159,6 +159,23 @@ async fn the_journal_of_a_rehearsed_restore_undoes_nothing_in_the_real_store() {
 }
 
 #[tokio::test]
+async fn a_start_adds_what_a_whole_journal_lacks_and_replaces_a_torn_or_readable_one() {
+    let mut server = Server::start("a.test", "").await;
+    let journal = server.data_dir().join("journal");
+    let before = fs::read(&journal).unwrap();
+    server.admin("revoke id spiffe://a.test/stolen").ok().await;
+    for (cut, mode, goes_on) in [(0, 0o600, true), (1, 0o600, false), (0, 0o644, false)] {
+        server.kill();
+        fs::write(&journal, [&before[..], &before[before.len() - cut..]].concat()).unwrap();
+        fs::set_permissions(&journal, std::os::unix::fs::PermissionsExt::from_mode(mode)).unwrap();
+        server.restart().await;
+        let after = fs::read(&journal).unwrap();
+        assert!(String::from_utf8_lossy(&after).contains("a.test/stolen"));
+        assert_eq!((after.starts_with(&before), journal.metadata().unwrap().mode() & 0o777), (goes_on, 0o600));
+    }
+}
+
+#[tokio::test]
 async fn a_journal_that_is_linked_to_another_disk_stays_there() {
     let mut server = Server::start("a.test", "").await;
     let (link, elsewhere) = (server.data_dir().join("journal"), server.dir().join("elsewhere"));

@@ -255,6 +255,34 @@ async fn the_crl_lists_what_was_revoked_wherever_it_is_served() {
 }
 
 #[tokio::test]
+async fn each_revocation_adds_to_the_crl_and_is_found_and_lifted_by_its_subject() {
+    let server = federating("a.test", "").await;
+    for path in ["/second", "/third"] {
+        server.create_entry(path, "/node", "").await;
+    }
+    let (agent, mut held) = (app_on(&server, "").await, Vec::new());
+    for path in ["/app", "/second", "/third"] {
+        held.push(agent.wait_for_svid(&server.id(path)).await);
+    }
+    let all: Vec<_> = held.iter().map(|svid| leaf_of(svid).serial).collect();
+    let subjects = [format!("id {APP}"), format!("svid {}", all[1]), format!("id {}", server.id("/third"))];
+    for (last, subject) in subjects.iter().enumerate() {
+        server.admin(format!("revoke {subject}")).ok().await;
+        let lists_them = async || {
+            let listed = serials(&get(server.federation_address(), "/crl").await.body, &held[0].bundle);
+            listed.len() == last + 1 && all[..=last].iter().all(|serial| listed.contains(serial))
+        };
+        eventually("the CRL lists all so far", lists_them).await;
+    }
+
+    server.admin(["revoke", "id", APP, "--reason", "once-more"]).ok().await;
+    assert!(server.admin(["revoke", "status", APP]).json().await.to_string().contains("once-more"));
+    server.admin(["revoke", "lift", APP]).ok().await;
+    try_mint(&server, "/app").await.unwrap();
+    assert_refused(try_mint(&server, "/third").await, "revoked");
+}
+
+#[tokio::test]
 async fn status_prints_the_bound_for_each_kind_of_receiver_and_each_edge() {
     let flags = "--revocation-bound 2m --max-stale 20m --x509-ttl 10m --jwt-ttl 1m";
     let (server, partner) = tokio::join!(Server::start("a.test", flags), federating("b.test", ""));

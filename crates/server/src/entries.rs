@@ -160,6 +160,23 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// How many entries match, if that is known without looking at each.
+    pub fn count(&self, state: &State) -> Option<usize> {
+        let Self {
+            spiffe_id: None,
+            parent: None,
+            selectors: None,
+            federates_with: None,
+            hint: None,
+            only_downstream: false,
+            hides_templates,
+        } = self
+        else {
+            return None;
+        };
+        Some(state.entries.len() - if *hides_templates { state.entries.templates().count() } else { 0 })
+    }
+
     /// The matching entries, oldest first, from just after `start_after`.
     pub fn apply<'a>(
         &'a self,

@@ -132,7 +132,12 @@ async fn a_legacy_service_goes_through_every_stage_and_a_rollback_without_a_fail
         migration.run("retire").await.fails(1, "no revocation drill has passed");
         assert_eq!(migration.soon("drill").await["drill"]["receivers"], 2);
         assert_eq!(stored(&server, "SELECT key FROM records WHERE kind = 41"), ["reports-key"]);
+        let hash = stored(&server, "SELECT CAST(value AS TEXT) FROM records WHERE kind = 41").remove(0);
+        let journal = server.data_dir().join("journal");
+        let is_journaled = || String::from_utf8_lossy(&fs::read(&journal).unwrap()).contains(&hash);
+        assert!(is_journaled());
         let retired = migration.soon("retire").await;
+        assert!(!is_journaled());
         assert_eq!((&retired["stage"], &retired["retirement"]["accounted_for"]), (&"retired".into(), &2.into()));
         seen.settles_at(100, 0).await;
         eventually("the key is unknown", async || stray().await == "401 no_credential").await;

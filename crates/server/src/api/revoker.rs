@@ -94,9 +94,10 @@ impl Revoker for Api {
     async fn get_progress(&self, request: Request<v1::GetProgressRequest>) -> Reply<v1::Progress> {
         let (rights, state) = (Caller::of(&request)?.rights(), self.log.state());
         let wanted = request.get_ref().subject.as_ref().map(|subject| revoke::resolve(&state, subject)).transpose()?;
-        let mut newest_first = revoke::own(&state, "")
-            .rev()
-            .map(|(_, record, _)| record)
+        let latest = wanted.as_ref().and_then(|(target, _)| state.revocations.latest_carried(&state.domain, target));
+        let mut newest_first = latest
+            .into_iter()
+            .chain(revoke::own(&state, "").rev().map(|(_, record, _)| record))
             .filter(|record| rights.sees_revocation(&state, record));
         let record =
             newest_first.find(|record| wanted.as_ref().is_none_or(|(target, _)| record.revocation.target == *target));

@@ -21,7 +21,7 @@ use crate::{
     Context,
     log::Write,
     state::{
-        OwnRevocation, RevocationRecord, State, is_token_alias,
+        OwnRevocation, RevocationRecord, State, Stored, is_token_alias,
         revocations::{MAX_WEIGHT, weight},
     },
 };
@@ -184,15 +184,14 @@ pub fn lift(
         return Err(Status::not_found(format!("{subject} is not blocked, so there is nothing to lift")));
     }
     let mut lifted = Vec::new();
-    for (key, record, own) in
-        own(state, "").filter(|(_, record, own)| own.blocking && record.revocation.target == *target)
-    {
+    for record in state.revocations.blocking(&state.domain, target) {
+        let Some(own) = &record.own else { continue };
         let record =
             RevocationRecord { own: Some(OwnRevocation { blocking: false, ..own.clone() }), ..(**record).clone() };
         if own.carried && !matches!(target, Target::Block(_)) {
             write.put(record.clone());
         } else {
-            write.delete::<RevocationRecord>(key);
+            write.delete::<RevocationRecord>(&record.key());
         }
         lifted.push(record);
     }

@@ -104,7 +104,7 @@ impl State {
             followers.tell_all(News::Policy(&record.audience));
         }
         let [before, after] = [&old, &new]
-            .map(|one| one.iter().flat_map(|one| members(one)).map(SpiffeId::as_str).collect::<HashSet<_>>());
+            .map(|one| one.iter().flat_map(|one| members(one)).map(SpiffeId::as_str).collect::<BTreeSet<_>>());
         let changed = &before ^ &after;
         if !changed.is_empty() && !followers.is_empty() {
             // A stream works out a node's migrations from each entry that it sends.

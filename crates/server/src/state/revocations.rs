@@ -23,8 +23,17 @@ pub fn weight(revocation: &Revocation) -> usize {
 
 /// Sorts by domain, and then oldest first.
 pub fn key_of(record: &RevocationRecord) -> Arc<str> {
-    let target = Fingerprint::of(&serde_json::to_vec(&record.revocation.target).unwrap_or_default());
-    format!("{}/{:016x}/{target:.32}", record.domain, record.revocation.revision).into()
+    key(&record.domain, record.revocation.revision, &record.revocation.target).into()
+}
+
+fn key(domain: &TrustDomain, revision: u64, target: &Target) -> String {
+    let target = Fingerprint::of(&serde_json::to_vec(target).unwrap_or_default());
+    format!("{}/{target:.32}", key_before(domain, revision))
+}
+
+/// Sorts just before the keys of `revision`.
+pub fn key_before(domain: &TrustDomain, revision: u64) -> String {
+    format!("{domain}/{revision:016x}")
 }
 
 fn is_carried(record: &RevocationRecord) -> bool {
@@ -38,7 +47,8 @@ fn is_blocking(record: &RevocationRecord) -> bool {
 #[derive(Default)]
 pub struct RevocationIndex {
     records: BTreeMap<Arc<str>, Arc<RevocationRecord>>,
-    blocks: HashMap<Target, usize>,
+    /// With the revisions of the records that block each.
+    blocks: HashMap<Target, Vec<u64>>,
     carried: HashMap<TrustDomain, Carried>,
     /// Domains whose list lost an item, and is built again by [`Self::settle`].
     shrunk: HashSet<TrustDomain>,
@@ -76,8 +86,10 @@ impl RevocationIndex {
             return None;
         }
         let target = &record.revocation.target;
-        let count = self.blocks.remove(target).unwrap_or(0) + usize::from(is_blocking) - usize::from(was_blocking);
-        self.blocks.extend((count > 0).then(|| (target.clone(), count)));
+        let (revision, mut revisions) = (record.revocation.revision, self.blocks.remove(target).unwrap_or_default());
+        revisions.retain(|held| *held != revision);
+        revisions.extend(is_blocking.then_some(revision));
+        self.blocks.extend((!revisions.is_empty()).then(|| (target.clone(), revisions)));
         Some(target.clone())
     }
 
@@ -123,6 +135,15 @@ impl RevocationIndex {
     /// Whether a revocation of ours stays in force for the target until it is lifted.
     pub fn blocks(&self, target: &Target) -> bool {
         !self.blocks.is_empty() && self.blocks.contains_key(target)
+    }
+
+    /// The records of `own`, our domain, that make [`Self::blocks`] true.
+    pub fn blocking(&self, own: &TrustDomain, target: &Target) -> Vec<&Arc<RevocationRecord>> {
+        self.blocks.get(target).into_iter().flatten().filter_map(|at| self.get(&key(own, *at, target))).collect()
+    }
+
+    pub fn latest_carried(&self, domain: &TrustDomain, target: &Target) -> Option<&Arc<RevocationRecord>> {
+        self.get(&key(domain, self.carried.get(domain)?.list.revision_of(target)?, target))
     }
 
     pub fn carried(&self, domain: &TrustDomain) -> Arc<Revocations> {

@@ -63,7 +63,8 @@ impl entry_server::Entry for Api {
     async fn count_entries(&self, request: Request<pb::CountEntriesRequest>) -> Reply<pb::CountEntriesResponse> {
         let rights = Caller::of(&request)?.rights().clone();
         let (filter, state) = (filter(&self.settings.domain, request.into_inner().filter)?, self.log.state());
-        let found = filter.apply(&state, None).filter(|entry| rights.sees_entry(&state, entry)).count();
+        let one_by_one = || filter.apply(&state, None).filter(|entry| rights.sees_entry(&state, entry)).count();
+        let found = filter.count(&state).filter(|_| rights.sees_every_entry(&state)).unwrap_or_else(one_by_one);
         reply(pb::CountEntriesResponse { count: count(found) })
     }
 
