@@ -1,5 +1,6 @@
 //! Every command, endpoint, console view, library call and remaining RPC, on a small state and on a large one.
 
+mod authorities;
 mod commands;
 mod fill;
 mod library;
@@ -65,6 +66,9 @@ async fn measure(run: &Run<'_>) -> Result<()> {
             for (heading, rounds) in [("[once]", 1), ("[last]", ROUNDS), ("[last, once]", 1)] {
                 world.time_commands(heading, rounds).await?;
             }
+        }
+        if is_wanted(&RPCS) {
+            world.time_authorities().await?;
         }
         for ((row, label), samples) in world.samples.take() {
             let (wall, cpu): (Vec<_>, Vec<_>) = samples.into_iter().unzip();

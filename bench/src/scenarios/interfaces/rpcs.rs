@@ -27,6 +27,7 @@ use bonafide_proto::{
 use bonafide_tls::PrivateKey;
 use futures_util::{StreamExt, stream};
 use tonic::{IntoRequest, metadata::MetadataValue};
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use super::{
     ROUNDS, RPCS,
@@ -56,7 +57,13 @@ impl World<'_> {
             self.time_domains(round).await?;
             self.time_sockets().await?;
         }
-        Ok(())
+        self.command("federation add --offer offer --allow spiffe://origin.test").await?;
+        let edges = TrustDomainClient::new(self.channel.clone());
+        for _ in 0..ROUNDS {
+            let request = trustdomain::RefreshBundleRequest { trust_domain: "origin.test".into() };
+            self.sample(&RPCS, "`RefreshBundle`", async { Ok(edges.clone().refresh_bundle(request).await?) }).await?;
+        }
+        self.command("federation remove origin.test").await.map(drop)
     }
 
     async fn time_entries(&self, round: usize) -> Result<()> {
@@ -114,6 +121,13 @@ impl World<'_> {
             "`GetX509AuthorityState`": keys.get_x509_authority_state(Nothing {}) => answer.active.is_some(),
             "`GetJWTAuthorityState`": keys.get_jwt_authority_state(Nothing {}) => answer.active.is_some(),
         }
+        let health = HealthClient::new(self.channel.clone());
+        rpcs! { self, answer;
+            "health `Check`": health.check(HealthCheckRequest::default()) => answer.status() == ServingStatus::Serving,
+        }
+        let watch = async { Ok(health.clone().watch(HealthCheckRequest::default()).await?.get_mut().message().await?) };
+        let first = self.sample(&RPCS, "health `Watch`", watch).await?.unwrap_or_default();
+        anyhow::ensure!(first.status() == ServingStatus::Serving, "the server is not healthy");
         let admin = &self.deployment.admin;
         self.sample(&RPCS, "`MintX509SVID`", admin.mint_x509(&self.caller)).await?;
         let token = self.sample(&RPCS, "`MintJWTSVID`", self.token()).await?;
