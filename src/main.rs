@@ -13,7 +13,7 @@ mod workload;
 
 use crate::exit::ExitCode;
 use bonafide_runtime::config::Usage;
-use clap::{CommandFactory, Parser};
+use clap::{Args, CommandFactory, Parser};
 use workload::{exec, explain, proxy, svid};
 
 /// Federated SPIFFE workload identity
@@ -67,6 +67,23 @@ impl Command {
     }
 }
 
+/// Describing every command to clap takes a millisecond and a megabyte, which a daemon would keep. Anything but a
+/// daemon's valid arguments is left to the full parser.
+fn parse_daemon() -> Option<Command> {
+    fn options<T: Args>() -> Option<T> {
+        let matches = T::augment_args(clap::Command::new("")).try_get_matches_from(std::env::args_os().skip(1));
+        T::from_arg_matches(&matches.ok()?).ok()
+    }
+    Some(match std::env::args_os().nth(1)?.to_str()? {
+        #[cfg(feature = "full")]
+        "server" => Command::Full(commands::Command::Server(options()?).into()),
+        #[cfg(feature = "full")]
+        "agent" => Command::Full(commands::Command::Agent(options()?).into()),
+        "proxy" => Command::Proxy(options()?),
+        _ => return None,
+    })
+}
+
 /// clap repeats an argument that it can't place, and an invite holds a token.
 fn parse_arguments() -> Command {
     Command::try_parse().unwrap_or_else(|error| {
@@ -84,7 +101,7 @@ fn parse_arguments() -> Command {
 }
 
 fn main() {
-    let code = parse_arguments().run_to_end().unwrap_or_else(|error| {
+    let code = parse_daemon().unwrap_or_else(parse_arguments).run_to_end().unwrap_or_else(|error| {
         let message = match error.downcast_ref::<tonic::Status>() {
             Some(status) if error.chain().next().is_some_and(<dyn std::error::Error>::is::<tonic::Status>) => {
                 status.message().into()
