@@ -151,7 +151,8 @@ impl Tokens {
             let (announce, outcome) = watch::channel(None);
             let wish = wish.clone();
             tokio::spawn(async move {
-                let outcome = sign(&agent, &wish, owner).await;
+                // Boxed, since a spawn copies its future several times.
+                let outcome = Box::pin(sign(&agent, &wish, owner)).await;
                 agent.state.lock().jwt.signing.remove(&wish.key);
                 announce.send_replace(Some(outcome));
             });
@@ -164,7 +165,8 @@ impl Tokens {
 /// A token from the server. Concurrent callers share one call, unless each must have a token of its own.
 pub async fn fetch(agent: &Arc<Agent>, wish: &Wish, owner: Owner) -> Outcome {
     if wish.entry.unique_jwt {
-        return sign(agent, wish, owner).await;
+        // Boxed, so that the usual case doesn't carry its size.
+        return Box::pin(sign(agent, wish, owner)).await;
     }
     let mut outcome = agent.state.lock().jwt.share(agent, wish.clone(), owner);
     let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());

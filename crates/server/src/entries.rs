@@ -50,7 +50,7 @@ fn store(write: &mut Write<'_>, action: &'static str, entry: Entry) -> Arc<Entry
 pub fn as_new(write: &mut Write<'_>, entry: Entry) -> Entry {
     let id = if entry.id.is_empty() { new_id(write.now.unix_millis).into() } else { entry.id };
     let (position, created_at, revision) = (write.next_position(), write.now.unix(), write.revision);
-    Entry { id, position, created_at, updates: 0, revision, ..entry }
+    Entry { id, parent: write.shared_parent(entry.parent), position, created_at, updates: 0, revision, ..entry }
 }
 
 pub fn create(write: &mut Write<'_>, entry: Entry) -> Result<Creation, Status> {

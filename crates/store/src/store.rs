@@ -193,7 +193,8 @@ impl Locked<'_> {
         }
         let position = (last > self.position.revision).then(|| Position { revision: last, mark: fastrand::i64(..) });
 
-        let (newest_first, mut seen) = (revisions.iter().flat_map(|one| &one.changes).rev(), HashSet::new());
+        let newest_first = revisions.iter().flat_map(|one| &one.changes).rev();
+        let mut seen = HashSet::with_capacity(revisions.iter().map(|one| one.changes.len()).sum());
         let mut changes: Vec<_> = newest_first.filter(|change| seen.insert((change.kind, &change.key))).collect();
         changes.reverse();
         let audit = &audit::chain(&self.audit, revisions, seal);

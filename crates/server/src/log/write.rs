@@ -222,6 +222,11 @@ impl<'a> Write<'a> {
         self.get::<Entry>(id).filter(|found| likeness(found) == wanted)
     }
 
+    /// An entry that shares its siblings' copy of `parent` goes into the state without being copied.
+    pub fn shared_parent(&self, parent: SpiffeId) -> SpiffeId {
+        self.state.entries.parent(&parent).cloned().unwrap_or(parent)
+    }
+
     pub fn node_with_key(&self, key: &Fingerprint) -> Option<Arc<Node>> {
         let id = self.pending.node_keys.get(key).or_else(|| self.state.nodes.with_key(key))?;
         self.get::<Node>(id.as_str()).filter(|node| node.key == Some(*key))

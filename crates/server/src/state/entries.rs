@@ -137,7 +137,8 @@ impl Entries {
 
     pub fn insert(&mut self, mut entry: Arc<Entry>) {
         let spiffe_id = self.naming(&entry.spiffe_id, None).next().map(|held| held.spiffe_id.clone());
-        let parent = self.by_parent.get_key_value(&entry.parent).map(|(held, _)| held.clone());
+        let parent =
+            self.parent(&entry.parent).filter(|held| !std::ptr::eq(held.as_str(), entry.parent.as_str())).cloned();
         if spiffe_id.is_some() || parent.is_some() {
             let entry = Arc::make_mut(&mut entry);
             spiffe_id.into_iter().for_each(|held| entry.spiffe_id = held);
@@ -232,6 +233,11 @@ impl Entries {
     /// For X.509 and for JWT. Zero if no entry sets one.
     pub fn longest_lifetimes(&self) -> [u32; 2] {
         self.lifetimes.each_ref().map(|counts| counts.last_key_value().map_or(0, |(ttl, _)| *ttl))
+    }
+
+    /// The copy of this ID that its children share.
+    pub fn parent(&self, id: &SpiffeId) -> Option<&SpiffeId> {
+        self.by_parent.get_key_value(id).map(|(held, _)| held)
     }
 
     pub fn has_children(&self, parent: &SpiffeId) -> bool {
