@@ -17,3 +17,14 @@ pub use allowance::Allowance;
 pub use source::{Evidence, Joining, Prover, Source};
 pub use verifier::{Attempt, Attested, Challenger, Proof, Verifier};
 pub use web::Metadata;
+
+/// Private parsers, for `fuzz/`.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::{
+        aws::inventory::instance_in,
+        azure::{inventory::network_facts, server::unix_time, signer::Signers},
+        quota::pause_after,
+        web::{Endpoint, cause_in},
+    };
+}

@@ -24,7 +24,7 @@ fn until_refilled(headers: &HeaderMap) -> Option<Duration> {
     parts.try_fold(0u64, |sum, part| Some(sum * 60 + u64::from(part.parse::<u8>().ok()?))).map(Duration::from_secs)
 }
 
-fn pause_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
+pub fn pause_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     let asked = bonafide_web::retry_after(headers).filter(|_| !status.is_success()).max(until_refilled(headers));
     Some(asked.or((status == StatusCode::TOO_MANY_REQUESTS).then_some(USUAL_PAUSE))?.min(LONGEST_PAUSE))
 }

@@ -81,7 +81,7 @@ async fn success(response: Response) -> anyhow::Result<Vec<u8>> {
 }
 
 /// Only the provider's own words tell a missing role from a disabled API or a spent quota: all are 403.
-fn cause_in(body: &[u8]) -> Option<String> {
+pub fn cause_in(body: &[u8]) -> Option<String> {
     let error: Value = serde_json::from_slice(body).ok()?;
     let places = ["/error/message", "/error_description", "/error"];
     let cause = places.into_iter().find_map(|place| error.pointer(place)?.as_str())?;

@@ -67,7 +67,7 @@ fn request(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
 }
 
 /// The uid in an `inet_diag_msg`, if it describes this very connection.
-fn owner(reply: &[u8], source: SocketAddr, destination: SocketAddr) -> Option<u32> {
+pub(crate) fn owner(reply: &[u8], source: SocketAddr, destination: SocketAddr) -> Option<u32> {
     fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
         bytes.get(offset..)?.first_chunk().copied()
     }

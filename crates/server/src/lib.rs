@@ -54,8 +54,11 @@ use tokio::sync::mpsc;
 pub mod fuzzing {
     pub use crate::{
         audit::detail::text as audit_detail,
-        broker::exchange::Asked,
+        broker::{BrokerRule, exchange::Asked},
         entries::parse_page_token,
+        nodes::x509pop::Attestor as X509Pop,
+        options::Settings,
+        replicas::report::Other as Replica,
         state::{Record, State},
     };
 }

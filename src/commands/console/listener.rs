@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tonic::{Code, Status};
 
-use super::{Console, gate, views};
+use super::{Console, gate, query::Query, views};
 
 const MAX_CONNECTIONS: usize = 256;
 /// Other programs' cookies for the same host count too.
@@ -114,7 +114,7 @@ async fn answer(console: &Console, head: &Parts) -> Response {
 }
 
 async fn ask(console: &Console, view: &str, query: &str) -> Result<Value, Status> {
-    let query = views::Query::parse(query)?;
+    let query = Query::parse(query)?;
     let asked = console.upstream.ask(async |channel| views::read(channel, view, &query).await);
     let silent = || Status::unavailable(format!("the server has not answered for {}s", SERVER_TIMEOUT.as_secs()));
     tokio::time::timeout(SERVER_TIMEOUT, asked).await.map_err(|_| silent())?

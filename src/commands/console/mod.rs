@@ -2,6 +2,7 @@
 
 mod gate;
 mod listener;
+mod query;
 mod upstream;
 mod views;
 

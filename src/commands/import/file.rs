@@ -3,16 +3,10 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::Context;
-use bonafide_proto::{
-    channel::Channel,
-    spire::types,
-    v1::{ImportReport, import_report::Remark, import_request::Finish},
-};
+use bonafide_proto::{spire::types, v1::import_report::Remark};
 use bonafide_runtime::files;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
-
-use super::Parts;
 
 const MAX_FILE_MIB: u64 = 512;
 
@@ -112,26 +106,25 @@ impl From<Value> for Item {
     }
 }
 
-pub async fn import(path: &Path, channel: &Channel, dry_run: bool) -> anyhow::Result<ImportReport> {
+/// Gives `each` the entries that can be read, and returns what is left behind.
+pub fn read(path: &Path, mut each: impl FnMut(types::Entry)) -> anyhow::Result<Vec<Remark>> {
     let text = files::read_long_text(path, MAX_FILE_MIB)?;
     let file: File = serde_json::from_str(&text)
         .with_context(|| format!("{} is not a list of SPIRE's entries in JSON", path.display()))?;
-    let (mut parts, mut unread, mut unknown) = (Parts::default(), Vec::new(), BTreeMap::<String, usize>::new());
+    let (mut unread, mut unknown) = (Vec::new(), BTreeMap::<String, usize>::new());
     for (Item { entry, unknown_fields }, number) in file.entries.into_iter().zip(1u64..) {
         match entry {
-            Ok(entry) => parts.add(|part| &mut part.entries, &[entry]),
+            Ok(entry) => each(entry),
             Err(reason) => unread.push(Remark { kind: "entry".into(), subject: format!("number {number}"), reason }),
         }
         unknown_fields.into_iter().for_each(|name| *unknown.entry(name).or_default() += 1);
     }
-    let mut report = parts.send(channel, Finish { dry_run, ..Finish::default() }).await?;
-    report.left_behind.extend(unread);
-    report.left_behind.extend(unknown.into_iter().map(|(subject, count)| Remark {
+    unread.extend(unknown.into_iter().map(|(subject, count)| Remark {
         kind: "field".into(),
         subject,
         reason: format!("{count} entries have it, and it is not one of SPIRE's"),
     }));
-    Ok(report)
+    Ok(unread)
 }
 
 #[cfg(test)]

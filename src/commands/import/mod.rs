@@ -3,7 +3,7 @@
 mod file;
 mod spire;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bonafide_core::{Serial, SpiffeId};
 use bonafide_proto::{
@@ -108,7 +108,7 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
     let status = match command {
         Command::Spire(source) => {
             let (report, given) = match &source.file {
-                Some(path) => (file::import(path, &channel, source.dry_run).await?, 0),
+                Some(path) => (from_file(path, &channel, source.dry_run).await?, 0),
                 None => from_server(&source, &server, &channel).await?,
             };
             return print_report(output, &report, given, source.dry_run);
@@ -123,6 +123,14 @@ pub async fn run(Args { command, output, server }: Args) -> anyhow::Result<()> {
         Command::Finish { force } => importer.end_move(v1::EndMoveRequest { force }).await?.into_inner(),
     };
     output.print(&status_json(&status), || describe(&status))
+}
+
+async fn from_file(path: &Path, ours: &Channel, dry_run: bool) -> anyhow::Result<ImportReport> {
+    let mut parts = Parts::default();
+    let left_behind = file::read(path, |entry| parts.add(|part| &mut part.entries, &[entry]))?;
+    let mut report = parts.send(ours, Finish { dry_run, ..Finish::default() }).await?;
+    report.left_behind.extend(left_behind);
+    Ok(report)
 }
 
 /// Also says how many of our keys SPIRE was given.

@@ -27,7 +27,7 @@ pub struct Docker {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Inspected {
+pub(crate) struct Inspected {
     id: String,
     /// The digest of the image's configuration, or in containerd's image store of its index or manifest.
     image: String,
@@ -51,7 +51,7 @@ struct Config {
 }
 
 impl Inspected {
-    fn selectors(self) -> Vec<Selector> {
+    pub(crate) fn selectors(self) -> Vec<Selector> {
         let Config { image, labels, env } = self.config;
         let digest = self.image.trim_start_matches("sha256:");
         let values = [format!("image_id:{image}"), format!("image_config_digest:sha256:{digest}")]

@@ -152,7 +152,7 @@ impl Kubernetes {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Pod {
+pub(crate) struct Pod {
     metadata: Metadata,
     spec: Spec,
     status: Status,
@@ -215,7 +215,7 @@ impl Container {
 
 impl Pod {
     /// `None` if it has no such container.
-    fn selectors(&self, container_id: &str) -> Option<Vec<Selector>> {
+    pub(crate) fn selectors(&self, container_id: &str) -> Option<Vec<Selector>> {
         let Self { metadata, spec, status } = self;
         let is_it = |one: &&Container| one.container_id.split_once("://").is_some_and(|(_, id)| id == container_id);
         // Leave to debug a pod is not leave to speak as it.

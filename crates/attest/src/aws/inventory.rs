@@ -40,7 +40,7 @@ struct Reservation {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Instance {
+pub struct Instance {
     instance_id: String,
     instance_state: State,
     root_device_type: Option<String>,
@@ -123,7 +123,7 @@ impl Attachment {
 
 impl Instance {
     /// A root volume that was attached later may have been written elsewhere.
-    fn has_first_root_volume(&self) -> bool {
+    pub fn has_first_root_volume(&self) -> bool {
         let mut interfaces = members(&self.network_interface_set).iter().filter_map(|one| one.attachment.as_ref());
         let first = interfaces.find(|one| one.device_index == Some(0) && one.network_card_index.unwrap_or(0) == 0);
         let mut disks = members(&self.block_device_mapping).iter();
@@ -183,10 +183,14 @@ impl Inventory {
 /// EC2 takes a moment to list a new instance, so one that it doesn't know is no verdict.
 async fn describe(aws: &Aws, Document { account_id, region, instance_id, .. }: &Document) -> anyhow::Result<Instance> {
     let xml = aws.query(Service::EC2, Some(region), "DescribeInstances", &[("InstanceId.1", instance_id)]).await?;
-    let described: Described = quick_xml::de::from_str(&xml).context("its answer is malformed")?;
+    instance_in(&xml, account_id, instance_id)
+}
+
+pub fn instance_in(xml: &str, account_id: &str, instance_id: &str) -> anyhow::Result<Instance> {
+    let described: Described = quick_xml::de::from_str(xml).context("its answer is malformed")?;
     let reservations = described.reservation_set.into_iter().flat_map(|set| set.item);
-    let mut instances = reservations.filter(|one| one.owner_id == *account_id).flat_map(|one| one.instances_set.item);
-    instances.find(|one| one.instance_id == *instance_id).ok_or_else(|| anyhow!("it does not list {instance_id}"))
+    let mut instances = reservations.filter(|one| one.owner_id == account_id).flat_map(|one| one.instances_set.item);
+    instances.find(|one| one.instance_id == instance_id).ok_or_else(|| anyhow!("it does not list {instance_id}"))
 }
 
 async fn roles(aws: &Aws, region: &str, profile_arn: &str) -> anyhow::Result<Option<Set<Named>>> {

@@ -3,7 +3,7 @@
 //! That document never changes, and SPIRE's agent sends nothing else. Ours also signs a call to STS over the server's
 //! challenge, with the credentials that EC2 gives to that one instance.
 
-mod inventory;
+pub(crate) mod inventory;
 mod node;
 mod server;
 mod sts;

@@ -48,7 +48,7 @@ pub struct Options {
 
 #[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Document {
+pub struct Document {
     pub account_id: String,
     pub region: String,
     pub instance_id: String,

@@ -95,7 +95,7 @@ fn list_at<'a>(value: &'a Value, pointer: &str) -> &'a [Value] {
     value.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
-fn network_facts(interface: &Value) -> Vec<String> {
+pub fn network_facts(interface: &Value) -> Vec<String> {
     let group = id_at(interface, "/properties/networkSecurityGroup/id");
     let group = named(group, "resourceGroups").zip(named(group, "networkSecurityGroups"));
     let mut facts = Vec::from_iter(group.map(|(owner, name)| format!("network-security-group:{owner}:{name}")));

@@ -1,9 +1,9 @@
 //! `azure_imds`: the attested document that Azure signs for a virtual machine, over the server's nonce.
 
-mod inventory;
+pub(crate) mod inventory;
 mod node;
-mod server;
-mod signer;
+pub(crate) mod server;
+pub(crate) mod signer;
 
 pub use node::Machine;
 use serde::{Deserialize, Serialize};

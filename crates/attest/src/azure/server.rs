@@ -54,7 +54,7 @@ struct TenantOptions {
 /// In lower case, and safe within a path or a query.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Guid(pub String);
+pub struct Guid(pub String);
 
 impl TryFrom<String> for Guid {
     type Error = &'static str;
@@ -82,7 +82,7 @@ struct Stamps {
 }
 
 /// Reads `11/28/18 06:16:17 -0000`.
-fn unix_time(text: &str) -> Option<i64> {
+pub fn unix_time(text: &str) -> Option<i64> {
     let format = time::macros::format_description!(
         "[month]/[day]/[year] [hour]:[minute]:[second] [offset_hour sign:mandatory][offset_minute]"
     );

@@ -64,7 +64,7 @@ impl Signers {
         Ok(())
     }
 
-    fn has_name(&self, der: &[u8]) -> bool {
+    pub fn has_name(&self, der: &[u8]) -> bool {
         let Ok(certificate) = x509::parse(der) else { return false };
         let Ok(Some(names)) = certificate.subject_alternative_name() else { return false };
         names.value.general_names.iter().any(|name| {
@@ -73,7 +73,7 @@ impl Signers {
         })
     }
 
-    fn issuer_url(&self, der: &[u8]) -> Option<Url> {
+    pub fn issuer_url(&self, der: &[u8]) -> Option<Url> {
         let certificate = x509::parse(der).ok()?;
         let access = certificate.extensions().iter().find_map(|extension| match extension.parsed_extension() {
             ParsedExtension::AuthorityInfoAccess(access) => Some(access),

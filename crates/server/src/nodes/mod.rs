@@ -6,7 +6,7 @@ mod invite;
 mod join;
 mod replace;
 mod svid;
-mod x509pop;
+pub(crate) mod x509pop;
 
 use std::sync::Arc;
 

@@ -4,7 +4,7 @@
 //! twice. Nothing's correctness rests on one, since every write is checked under the log's lock.
 
 mod beat;
-mod report;
+pub(crate) mod report;
 mod storage;
 mod twin;
 

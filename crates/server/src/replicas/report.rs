@@ -124,7 +124,7 @@ impl Context {
 
 /// Another replica, as of its last heartbeat.
 #[derive(Clone)]
-pub(super) struct Other {
+pub struct Other {
     pub id: String,
     nonce: u64,
     pub name: String,

@@ -1,17 +1,16 @@
 //! One decision behind three doors. A door only reads its protocol into a [`Question`], and writes the answer.
 
 mod authorizer;
+mod chain;
 mod ext_authz;
 pub mod forward_auth;
 mod mapping;
 
 use std::sync::Arc;
 
-use bonafide_core::{Refusal, pem};
 use bonafide_policy::{Allowed, Call, Denial, Recognized, Rules, Shown};
 use bonafide_tls::clock;
-use percent_encoding::percent_decode;
-use rustls_pki_types::CertificateDer;
+use chain::{Chain, chain_of, escaped_chain};
 use tonic::Status;
 
 use super::{
@@ -19,8 +18,6 @@ use super::{
     verify::{Credential, Verifier},
 };
 use crate::decisions;
-
-type Chain = Result<Vec<CertificateDer<'static>>, Refusal>;
 
 struct Question<'a> {
     /// If the peer showed a certificate, readable or not, the token doesn't count.
@@ -89,12 +86,6 @@ async fn rules_for(session: &Session, audience: Option<&str>) -> Result<(Verifie
             (_, served, _) => decisions::prepare(&session.agent, served.map(String::from)).await?,
         }
     }
-}
-
-/// Percent-encoded PEM, as Envoy and nginx pass a certificate on.
-fn escaped_chain(text: &[u8]) -> Chain {
-    let pem: Vec<u8> = percent_decode(text).collect();
-    pem::certificates(&pem).or(Err(Refusal::Malformed("the certificate is not percent-encoded PEM")))
 }
 
 /// The headers of a refusal.
