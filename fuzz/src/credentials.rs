@@ -89,7 +89,7 @@ fn signed_jwt(data: &[u8]) -> Option<()> {
     Some(())
 }
 
-fn leaf(of: &Signer, issuer: &Signer) -> Vec<u8> {
+pub fn leaf(of: &Signer, issuer: &Signer) -> Vec<u8> {
     let mut params = Signer::params(&format!("spiffe://{}/web", of.domain));
     params.serial_number = Some(Serial::new(Stamp { revision: 5, node: 2 }, [7; 8]).as_bytes().to_vec().into());
     params.distinguished_name.push(DnType::from_oid(&DESCRIPTION_OID), "tenant=acme");

@@ -28,7 +28,7 @@ pub const PARSERS: &[Parser] = &[
 const DOCUMENT: &[u8] = br#"{"accountId": "1"}"#;
 
 /// New in each run, since RSA keys are too long to write down.
-static CLOUD_KEY: LazyLock<Arc<MemoryKey>> =
+pub static CLOUD_KEY: LazyLock<Arc<MemoryKey>> =
     LazyLock::new(|| MemoryKey::from_der(&MemoryKey::generate(KeyType::Rsa2048).unwrap()).unwrap());
 
 fn sized(bytes: &[u8]) -> Vec<u8> {

@@ -2,19 +2,21 @@
 
 use std::{
     fmt::{Debug, Display},
+    fs,
     io::Write,
     str::FromStr,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use bonafide_ca::{Form, MemoryKey, SigningKey};
 use bonafide_core::{
     Bounds, Bundle, DomainTrust, Edge, JwtAuthority, Now, Revocation, Trust, TrustDomain, Uptime, X509Authority, jws,
-    revocation::Target, x509,
+    pem, revocation::Target, x509,
 };
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyUsagePurpose, PublicKeyData, SanType};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 use time::OffsetDateTime;
 
 pub const START: i64 = 1_800_000_000;
@@ -62,6 +64,37 @@ pub fn file(contents: &[u8]) -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(contents).unwrap();
     file
+}
+
+/// A data directory with these files.
+pub fn directory(files: &[(&str, &[u8])]) -> TempDir {
+    let directory = TempDir::new().unwrap();
+    files.iter().for_each(|(name, contents)| fs::write(directory.path().join(name), contents).unwrap());
+    directory
+}
+
+/// As an editor on Windows would save it.
+pub fn as_saved(text: &str) -> Vec<u8> {
+    format!("\u{feff}{}", text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\n', "\r\n")).into()
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+        LazyLock::new(|| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+    RUNTIME.block_on(future)
+}
+
+/// For code that reads the real clock.
+pub fn lasting(mut params: CertificateParams) -> CertificateParams {
+    (params.not_before, params.not_after) = (rcgen::date_time_ymd(2020, 1, 1), rcgen::date_time_ymd(2120, 1, 1));
+    params
+}
+
+/// Our own root as a PEM file, for as long as it takes to `read` it.
+pub fn with_root_file<T>(read: impl FnOnce(&std::path::Path) -> T) -> T {
+    static ROOT: LazyLock<String> =
+        LazyLock::new(|| pem::encode("CERTIFICATE", [OWN.issue(&lasting(OWN.ca_params()), &OWN)]));
+    read(file(ROOT.as_bytes()).path())
 }
 
 /// Parses, and checks that the value prints as something that reads the same.
@@ -152,6 +185,11 @@ impl Signer {
 
     pub fn sign_as(&self, typ: &str, claims: &[u8]) -> String {
         self.sign_token(format!(r#"{{"alg":"ES256","typ":"{typ}"}}"#).as_bytes(), claims)
+    }
+
+    pub fn pkcs8(&self) -> Vec<u8> {
+        let pair = EcdsaKeyPair::from_private_key_der(&ECDSA_P256_SHA256_FIXED_SIGNING, &self.sec1).unwrap();
+        pair.to_pkcs8v1().unwrap().as_ref().into()
     }
 
     pub fn encoded_key(&self) -> String {

@@ -2,22 +2,33 @@
 
 #![no_main]
 
+mod clouds;
 mod credentials;
 mod documents;
 mod evidence;
 mod files;
+mod keys;
 mod kit;
 mod messages;
 mod names;
+mod nodes;
 mod private;
 mod requests;
+mod services;
+mod signer;
+mod stand_in;
 mod stored;
 mod streams;
+mod workloads;
 
 use std::{env, fs, path::Path, process, sync::OnceLock};
 
 // Where the files in `private` expect them.
-use private::{commands, failure, linux, output};
+use bonafide_workload::{Address, Bundles, ENDPOINT_VARIABLE};
+use private::{
+    attest, choice::Choice, commands, error::Error, failure, import, key, keyring, ksa_claims as claims, linux, output,
+    signer_options as options,
+};
 
 pub struct Parser {
     name: &'static str,
@@ -40,6 +51,12 @@ fn parsers() -> impl Iterator<Item = &'static Parser> {
         messages::PARSERS,
         stored::PARSERS,
         files::PARSERS,
+        keys::PARSERS,
+        signer::PARSERS,
+        nodes::PARSERS,
+        clouds::PARSERS,
+        workloads::PARSERS,
+        services::PARSERS,
     ];
     groups.into_iter().flatten()
 }

@@ -11,6 +11,7 @@ use bonafide_proto::{
     trust_stream::{TrustReceiver, TrustSender},
     v1::{self, policy_update},
 };
+use bonafide_server::fuzzing::BrokerRule;
 use prost::Message;
 
 use crate::{
@@ -33,6 +34,7 @@ pub const PARSERS: &[Parser] = &[
     Parser { name: "trust-update", check: trust_update, seeds: || vec![first_trust().encode_to_vec()] },
     Parser { name: "policy-update", check: policies, seeds: || vec![first_policies().encode_to_vec()] },
     Parser { name: "counts-report", check: counts, seeds: || vec![report().encode_to_vec()] },
+    Parser { name: "broker-rule", check: broker_rule, seeds: broker_rules },
 ];
 
 pub fn entry() -> Entry {
@@ -140,4 +142,32 @@ fn report() -> v1::CountsReport {
 fn counts(data: &[u8]) -> Option<()> {
     let sent = v1::CountsReport::from(Report::try_from(v1::CountsReport::decode(data).ok()?).ok()?);
     reads_back(sent, |sent| Report::try_from(sent.clone()).map(Into::into))
+}
+
+fn broker_rules() -> Vec<Vec<u8>> {
+    let pool = "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/a/providers/b";
+    let clouds = [
+        ("aws", "arn:aws:iam::123456789012:role/a", ""),
+        ("gcp", "a@b.iam.gserviceaccount.com", pool),
+        ("azure", "01234567-89ab-cdef-0123-456789abcdef", ""),
+    ];
+    let rule = |(cloud, role, audience): (&str, &str, &str)| v1::BrokerRule {
+        name: "a".into(),
+        ids: vec!["spiffe://a.test/web".into()],
+        cloud: cloud.into(),
+        role: role.into(),
+        audience: audience.into(),
+        purpose: "why".into(),
+        ttl: 60,
+        ..Default::default()
+    };
+    clouds.map(|cloud| rule(cloud).encode_to_vec()).into()
+}
+
+/// Its words go into command lines and clouds' policies unquoted.
+fn broker_rule(data: &[u8]) -> Option<()> {
+    let rule = v1::BrokerRule::from(&BrokerRule::try_from(v1::BrokerRule::decode(data).ok()?).ok()?);
+    let is_plain = |byte: u8| byte.is_ascii_graphic() && !br#""'`$\;&|<>(){}*?#"#.contains(&byte);
+    assert!([&rule.role, &rule.audience, &rule.scope, &rule.subject].iter().all(|word| word.bytes().all(is_plain)));
+    reads_back(rule, |rule| BrokerRule::try_from(rule.clone()).map(|again| (&again).into()))
 }

@@ -7,16 +7,18 @@ use bonafide_policy::{PathPattern, Route, Routes, headers};
 use bonafide_server::fuzzing::Asked;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Version,
-    header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE},
+    header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, ORIGIN, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
     uri::{Authority, Scheme},
 };
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde_json::json;
+use url::{Host, Url};
 
 use crate::{
     Parser,
     kit::{text, texts},
-    private::{console_gate, mapping, rewrite},
+    private::{console_gate, console_query::Query, mapping, rewrite},
 };
 
 pub const PARSERS: &[Parser] = &[
@@ -28,6 +30,12 @@ pub const PARSERS: &[Parser] = &[
     Parser { name: "route", check: route, seeds: || texts(&["/a%20b/{tenant}/*/{id}/**\n/a%20b/acme/c/7/d"]) },
     Parser { name: "proxy-head", check: proxy_head, seeds: heads },
     Parser { name: "headers", check: credential_headers, seeds: heads },
+    Parser { name: "console-head", check: console_head, seeds: console_heads },
+    Parser {
+        name: "console-query",
+        check: console_query,
+        seeds: || texts(&["search=A+1%20&size=2&page=1&name=a&confirmed=3&lagging"]),
+    },
     Parser { name: "token-exchange", check: exchange, seeds: || texts(&[EXCHANGE]) },
 ];
 
@@ -132,8 +140,49 @@ fn credential_headers(data: &[u8]) -> Option<()> {
     let values = || all.get_all("authorization").into_iter().map(HeaderValue::as_bytes);
     assert!(headers::bearer(values()).is_err() || values().count() == 1);
     headers::has_svid(values());
-    console_gate::names_loopback(&all);
-    console_gate::is_same_origin(&all);
+    Some(())
+}
+
+fn console_heads() -> Vec<Vec<u8>> {
+    let head =
+        |host| format!("1/\nhost:{host}\norigin:http://{host}\nsec-fetch-site:same-origin\nauthorization:Bearer TOKEN");
+    ["localhost:1", "127.0.0.1", "[::1]:2"].map(|host| head(host).into()).into()
+}
+
+/// `TOKEN` stands for the link's token.
+fn console_head(data: &[u8]) -> Option<()> {
+    let (gate, token) = console_gate::Gate::new().unwrap();
+    let all = head(text(data)?.replace("TOKEN", &token).as_bytes())?.headers;
+    console_gate::names_loopback(&all).then_some(())?;
+    // A browser would take that host for this machine too.
+    let page = format!("http://{}", all[HOST].to_str().unwrap());
+    assert!(Url::parse(&page).ok().is_none_or(|url| match url.host().unwrap() {
+        Host::Domain(name) => name == "localhost",
+        Host::Ipv4(address) => address.is_loopback(),
+        Host::Ipv6(address) => address.is_loopback(),
+    }));
+    console_gate::is_same_origin(&all).then_some(())?;
+    assert!(all.get(ORIGIN).is_none_or(|origin| *origin == page) && !gate.admits(&all));
+    gate.open(&all)?;
+    assert!(all[AUTHORIZATION] == format!("Bearer {token}") && gate.open(&all).is_none() && !gate.admits(&all));
+    Some(())
+}
+
+/// From any page on, following `next` gives each further item once.
+fn console_query(data: &[u8]) -> Option<()> {
+    let (query, items) = (text(data)?, || (0..12).map(|number| json!({ "id": format!("a{number}") })));
+    let page = |query: &str| Query::parse(query).ok()?.cut(items(), &["id"]).ok();
+    let all = page(&format!("{query}&page=&size=200"))?["items"].as_array().unwrap().clone();
+    let (mut shown, mut seen) = (page(query)?, Vec::new());
+    loop {
+        seen.extend_from_slice(shown["items"].as_array().unwrap());
+        assert!(seen.len() <= all.len() && shown["total"] == all.len());
+        match shown["next"].as_str().unwrap() {
+            "" => break,
+            next => shown = page(&format!("{query}&page={next}")).unwrap(),
+        }
+    }
+    assert!(all.ends_with(&seen));
     Some(())
 }
 

@@ -1,13 +1,15 @@
 //! What the server keeps: records, the journal, backups and the audit trail.
 
+use std::time::Duration;
+
 use bonafide_ca::SigningKey;
 use bonafide_core::{Bounds, sha256};
 use bonafide_proto::v1;
 use bonafide_server::{
     checkpoint::{AuditRow, Chain, Point},
-    fuzzing::{Record, State, audit_detail},
+    fuzzing::{Record, Replica, State, audit_detail},
 };
-use bonafide_store::{Mirror, Position, Summary, check_backup};
+use bonafide_store::{Mirror, Position, Present, Summary, check_backup};
 use prost::{Message, encoding};
 use serde_json::{Value, json};
 
@@ -26,6 +28,7 @@ pub const PARSERS: &[Parser] = &[
         seeds: || vec![framed("journal", &[&step()]), framed("backup", &[&part()])],
     },
     Parser { name: "frame-contents", check: frame_contents, seeds: || vec![step(), part()] },
+    Parser { name: "replica-report", check: replica, seeds: || vec![replica_report()] },
     Parser { name: "audit-export", check: export, seeds: || vec![exported()] },
 ];
 
@@ -78,10 +81,112 @@ fn records() -> Vec<Vec<u8>> {
     };
     let bundle = v1::Bundle::from(&OWN.bundle()).encode_to_vec();
     let partner = [field(1, "b.test"), field(2, &*bundle), field(8, &*hash)].concat();
-    let as_protobuf =
-        [(2, bundle), (4, v1::Entry::from(&entry()).encode_to_vec()), (7, edge.encode_to_vec()), (8, partner)];
-    let all = as_json.map(|(kind, value)| (kind, value.to_string().into())).into_iter().chain(as_protobuf);
-    all.map(|(kind, bytes)| [vec![kind], bytes].concat()).collect()
+    let holders = Some(v1::KsaHolders { named: vec![v1::KsaHolder::new("pod", "a/b", "why", 5)], unnamed: 1 });
+    let survey = v1::KsaSurvey { number: 1, unrenewed: holders.clone(), extended: holders, ..Default::default() };
+    let shown = v1::Proposal { id: "1".into(), proposer: id.into(), expires_at: START + 9, ..Default::default() };
+    let step = [vec![0x08, 35], field(2, id), field(3, json!({ "node": id }).to_string()), field(4, &*hash)].concat();
+    let as_protobuf = [
+        (2, bundle),
+        (4, v1::Entry::from(&entry()).encode_to_vec()),
+        (7, edge.encode_to_vec()),
+        (8, partner),
+        (21, [field(1, "prod/a"), field(2, survey.encode_to_vec())].concat()),
+        (
+            52,
+            [field(1, shown.encode_to_vec()), field(2, step), field(3, field(1, id)), field(6, field(1, id))].concat(),
+        ),
+    ];
+    let as_json = as_json.into_iter().chain(key_records(&hash)).chain(other_records(id, &hash));
+    let all = as_json.map(|(kind, value)| (kind, value.to_string().into())).chain(as_protobuf);
+    let seeds: Vec<_> = all.map(|(kind, bytes)| [vec![kind], bytes].concat()).collect();
+    for kind in (0..=u8::MAX).filter(|kind| seeds.iter().all(|seed| seed[0] != *kind)) {
+        let why = format!("{:#}", Record::decode(kind, "", b"\xff").unwrap_err());
+        assert!(why.contains("its kind is not one"), "records of kind {kind} have no seed");
+    }
+    seeds
+}
+
+fn key_records(hash: &str) -> Vec<(u8, Value)> {
+    let (spki, root) = (hex::encode(OWN.key.public_key().spki()), hex::encode(OWN.root()));
+    let moment = json!({ "revision": 1, "unix": START });
+    let rotation = json!({
+        "kind": "planned", "from": 1, "to": 2, "step": "sign", "started": moment, "step_began": moment,
+        "notice_until": START, "withdrawn": false,
+    });
+    let ring = json!({ "newest": 2, "signing_since": moment, "rotation": rotation });
+    let sealed = json!({
+        "purpose": "x509", "version": 1, "created_at": 1, "spki": spki, "sealed": hash, "token_id": "01",
+        "certificate": root, "kek": { "wrapper": "vault:a/b", "wrapped": hash },
+        "upstream": { "intermediates": "", "root": root },
+    });
+    let predecessor = json!({
+        "version": 1, "created_at": 1, "spki": spki, "certificate": "", "endorsement": "", "replaced_at": 2,
+        "longest_ttl": 3,
+    });
+    let signer = json!({
+        "name": "a", "has_kubeconfig": true, "keys_revision": 1, "keys_listed_at": 2, "signing_version": 1,
+        "signing_key": spki, "newest_key": "", "in_use_since": 3, "latest_expiry": 4,
+    });
+    let target = json!({
+        "destination": "/a", "roots": "", "put": false, "added_at": 1, "keys_revision": 1, "keys_taken_at": 2, "error": "",
+    });
+    let cluster = json!({
+        "name": "prod", "revision": 1, "issuer": "https://a.test", "algorithm": "ES256", "ring": ring,
+        "terms": { "recreate_pods": true, "notice_seconds": 1, "quiet_seconds": 2, "switched_at": 3 },
+        "keys": [{ "spki": spki, "version": 1, "origin": 1, "listed_at": 1, "cleared": true }], "keys_revision": 1,
+        "signers": { "a": signer }, "targets": [target], "survey": 1, "survey_is_open": true,
+        "may_have_secrets": true, "recorded_since": 1, "lost_until": 2,
+    });
+    vec![
+        (3, sealed),
+        (16, json!({ "purpose": "jwt", "ring": ring, "longest_ttl": 1, "predecessors": [predecessor] })),
+        (17, json!({ "id": "1", "scope": { "cluster": "prod" }, "holder": "a", "expires_at": START + 1 })),
+        (20, cluster),
+        (22, json!({ "cluster": "prod", "revision": 1, "marks": [1, 2] })),
+    ]
+}
+
+fn other_records(id: &str, hash: &str) -> Vec<(u8, Value)> {
+    let (span, secret_hash) =
+        (json!({ "secs": 1, "nanos": 0 }), json!({ "salt": hash[..32], "rounds": 1, "digest": hash }));
+    let secret =
+        json!({ "hash": secret_hash, "audience": "reports", "principal": id, "attributes": {}, "revision": 1 });
+    let migration = json!({
+        "name": "key", "version": 1, "stage": "dual", "form": "header:key", "is_revoked": false, "report_every": span,
+        "groups": [{ "name": "all", "members": [id], "percent": 5, "is_rolled_back": false }],
+        "secret": secret, "probe": { "token": "t", "secret": secret },
+    });
+    let migration = json!({
+        "migration": migration, "audience": "reports", "principal": id, "attributes": { "tenant": "acme" },
+        "remnant": { "salt": vec![1; 16], "rounds": 1, "digest": [2] }, "created_revision": 1, "quiet_period": span,
+        "stage_since_ms": 1, "drill": { "at": 1, "receivers": 2, "millis": 3 },
+        "retirement": { "at": 1, "actor": "a", "quiet_since": 2, "accounted_for": 3, "written_off": 4 },
+    });
+    let counts = json!({
+        "rows": [{ "group": "all", "path": "svid", "allowed": 1, "denied": 2, "revoked": 3 }],
+        "users": { "a": { "calls": 1, "last_at_ms": 2 } },
+    });
+    let receiver = json!({
+        "migration": "key", "name": "a", "node": id, "workload": id, "sequence": 1, "version": 1, "probe": ["a", "b"],
+        "course": { "written_off": { "actor": "a", "reason": "b" } }, "reported_at_ms": 1, "counts": counts,
+    });
+    let scope = json!({
+        "prefixes": [id], "parents": [id], "selectors": ["a:b"], "audiences": ["a"], "attributes": [["a", "b"]],
+        "dns_names": ["a.test"], "federates_with": ["b.test"],
+    });
+    vec![
+        (
+            12,
+            json!({ "id": "a", "is_unfinished": false, "jumps": [{ "over": { "start": 1, "end": 2 }, "is_recovery": true }] }),
+        ),
+        (40, migration),
+        (41, json!({ "migration": "key", "hash": secret_hash })),
+        (42, receiver),
+        (44, json!({ "started_at": 1, "ended_at": 2, "external": [hash], "ours": [hash], "in_spire": { hash: 1 } })),
+        (45, json!({ "name": "node/a", "digest": hash })),
+        (47, json!({ "id": "a", "digest": hash })),
+        (50, json!({ "holder": id, "role": "registrar", "scope": scope })),
+    ]
 }
 
 fn record(data: &[u8]) -> Option<()> {
@@ -98,6 +203,21 @@ fn record(data: &[u8]) -> Option<()> {
     let mut state = State::new(OWN.domain.clone(), Bounds::default());
     state.load(|each| each(kind, "key", bytes).map(|()| Position::default())).ok()?;
     state.settle(NOW);
+    Some(())
+}
+
+fn replica_report() -> Vec<u8> {
+    let poll = [field(1, "b.test"), vec![0x10, 1, 0x18, 2, 0x20, 3], field(6, "tls"), field(7, "why")].concat();
+    [field(2, "a"), vec![0x20, 9, 0x30, 100, 0x38, 100], field(8, [0x08, 1, 0x10, 9]), field(9, poll)].concat()
+}
+
+/// No report makes a partner's word younger than the heartbeat that brought it.
+fn replica(data: &[u8]) -> Option<()> {
+    let present = |age| Present { replica: "a".into(), age, report: data.into(), leases: Vec::new() };
+    let other = Replica::read(present(Duration::from_secs(1)), NOW.uptime, None)?;
+    assert!(other.polls.values().all(|poll| poll.confirmed <= Some(other.beaten)));
+    assert!(!other.is_up() || other.may_sign());
+    assert_eq!(Replica::read(present(Duration::ZERO), NOW.uptime, Some(&other)).unwrap().beaten, other.beaten);
     Some(())
 }
 

@@ -4,6 +4,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from harness.network import with_registries
 from harness.peers import CHECKOUT, INTEROP, TARGET, peer
 
@@ -48,6 +50,15 @@ def test_fuzzers() -> None:
     check("cargo", "fmt", "--check", cwd=CHECKOUT / "fuzz")
     with with_registries():
         check("cargo", "tree", "--locked", "--depth=0", cwd=CHECKOUT / "fuzz")
+
+
+@pytest.mark.slow("checks our crates once more")
+def test_fuzzers_compile() -> None:
+    with with_registries():
+        check("cargo", "fetch", "--locked", cwd=CHECKOUT / "fuzz")
+    # From here, and not from fuzz/, its profile is the workspace's, so most libraries have been checked already.
+    fuzz = ["--manifest-path", "fuzz/Cargo.toml", "--no-default-features"]
+    check("cargo", "clippy", *fuzz, "--locked", "--offline", "--target-dir", TARGET, "--", "-Dwarnings", cwd=CHECKOUT)
 
 
 def test_shell() -> None:
