@@ -17,6 +17,7 @@ pub type Reply = Pin<Box<dyn Future<Output = Result<http::Response<Body>, Infall
 
 /// The largest request message.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;
+const MAX_HEAD_BYTES: u32 = 16 << 10;
 /// How long calls may go on after a connection was asked to close.
 pub const GRACE: Duration = Duration::from_secs(2);
 
@@ -34,6 +35,8 @@ where
 {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.max_concurrent_streams(limits.concurrent_calls).auto_date_header(false);
+    // `h2` refuses a head of exactly the size that it is given.
+    builder.max_header_list_size(MAX_HEAD_BYTES + 1);
     if let Some(interval) = limits.keep_alive {
         builder.timer(TokioTimer::new()).keep_alive_interval(interval).keep_alive_timeout(interval);
     }

@@ -1,5 +1,6 @@
 //! The agent's socket: accepting connections, and routing their calls.
 
+mod answers;
 mod doors;
 mod explain;
 mod local;
@@ -48,6 +49,8 @@ const LARGE_REQUESTS: Limits = Limits { per_process: 256, total: 1024 };
 const STREAMS: Limits = Limits { per_process: 16_384, total: 131_072 };
 /// Each keeps the buffer of its largest request.
 const SDS_STREAMS: Limits = Limits { per_process: 2048, total: 8192 };
+/// Of messages above [`MAX_REQUEST_BYTES`] that are unread, or are an open stream's largest.
+const ANSWER_BYTES: Limits = Limits { per_process: 1 << 30, total: 4 << 30 };
 /// For the server, files and metrics. Each connection takes two: its socket and its pidfd.
 const RESERVED_DESCRIPTORS: u64 = 128;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -94,6 +97,7 @@ pub struct Api {
     calls: Arc<Quota>,
     large_requests: Arc<Quota>,
     sds_streams: Arc<Quota>,
+    answer_bytes: Arc<Quota>,
     /// Both versions, built when they are first called.
     reflection: OnceLock<Option<[Route; 2]>>,
     /// The listener and each connection hold a receiver.
@@ -110,6 +114,7 @@ impl Api {
             calls: Quota::new("calls in progress", CALLS),
             large_requests: Quota::new("large requests in progress", LARGE_REQUESTS),
             sds_streams: Quota::new("SDS streams", SDS_STREAMS),
+            answer_bytes: Quota::new("bytes of large answers", ANSWER_BYTES),
             reflection: OnceLock::new(),
             open: watch::Sender::new(()),
         })
@@ -170,14 +175,14 @@ impl Api {
             Ok(place) => (self.dispatch(session, service, method, request), Some(place)),
             Err(status) => (grpc::refuse(status), None),
         };
-        let agent = self.agent.clone();
+        let (agent, answer_bytes, owner) = (self.agent.clone(), self.answer_bytes.clone(), session.caller.owner());
         Box::pin(async move {
             let _place = place;
             let late = |_| Ok(too_late().into_http());
             let Ok(response) = tokio::time::timeout(CALL_TIMEOUT, reply).await.unwrap_or_else(late);
             let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
             agent.metrics.count_call(method, code.unwrap_or(Code::Ok));
-            Ok(response)
+            Ok(response.map(|body| answers::charged(body, answer_bytes, owner)))
         })
     }
 

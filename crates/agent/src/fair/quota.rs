@@ -27,10 +27,11 @@ struct Counts {
     processes: HashMap<Owner, usize>,
 }
 
-/// One unit, which goes back when this is dropped.
+/// Units that go back when this is dropped.
 pub struct Held {
     quota: Arc<Quota>,
     owner: Owner,
+    units: usize,
 }
 
 impl Quota {
@@ -39,21 +40,27 @@ impl Quota {
     }
 
     pub fn take(self: &Arc<Self>, owner: Owner) -> Result<Held, Status> {
+        self.take_many(owner, 1)
+    }
+
+    pub fn take_many(self: &Arc<Self>, owner: Owner, units: usize) -> Result<Held, Status> {
         let mut counts = self.counts.lock();
         let of_user = counts.users.get(&owner.uid).copied().unwrap_or(0);
         let of_process = counts.processes.get(&owner).copied().unwrap_or(0);
         // Whoever holds much must leave some: a process gets at most 4/5 of what others left, and a user 8/9.
-        let free = self.limits.total - counts.total;
-        if of_process >= self.limits.per_process || free <= of_process / 4 || free <= of_user / 8 {
+        let before_last = units.saturating_sub(1);
+        let free = (self.limits.total - counts.total).saturating_sub(before_last);
+        let (process, user) = (of_process + before_last, of_user + before_last);
+        if process >= self.limits.per_process || free <= process / 4 || free <= user / 8 {
             let what = self.what;
             return Err(Status::resource_exhausted(format!(
                 "too many {what}: this process has {of_process} and its user {of_user}"
             )));
         }
-        counts.total += 1;
-        counts.users.insert(owner.uid, of_user + 1);
-        counts.processes.insert(owner, of_process + 1);
-        Ok(Held { quota: self.clone(), owner })
+        counts.total += units;
+        counts.users.insert(owner.uid, of_user + units);
+        counts.processes.insert(owner, of_process + units);
+        Ok(Held { quota: self.clone(), owner, units })
     }
 
     pub fn in_use(&self) -> usize {
@@ -64,15 +71,15 @@ impl Quota {
 impl Drop for Held {
     fn drop(&mut self) {
         let mut counts = self.quota.counts.lock();
-        counts.total -= 1;
-        count_down(&mut counts.users, self.owner.uid);
-        count_down(&mut counts.processes, self.owner);
+        counts.total -= self.units;
+        count_down(&mut counts.users, self.owner.uid, self.units);
+        count_down(&mut counts.processes, self.owner, self.units);
     }
 }
 
-fn count_down<K: Hash + Eq>(counts: &mut HashMap<K, usize>, key: K) {
+fn count_down<K: Hash + Eq>(counts: &mut HashMap<K, usize>, key: K, units: usize) {
     match counts.get_mut(&key) {
-        Some(count) if *count > 1 => *count -= 1,
+        Some(count) if *count > units => *count -= units,
         _ => drop(counts.remove(&key)),
     }
 }
