@@ -50,3 +50,8 @@ class Suspend:
         with self._file.open("r+b") as mapped:
             mapped.write(struct.pack("q", seconds * 10**9))
         os.kill(process.pid, signal.SIGCONT)
+
+
+def running_at(speed: float) -> dict[str, Word]:
+    """For a program whose timers are to run this many times as fast."""
+    return {"LD_PRELOAD": peer("faketime") / "libfaketimeMT.so.1", "FAKETIME": f"+0 x{speed}"}

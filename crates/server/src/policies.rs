@@ -152,3 +152,29 @@ pub fn check_room<'a>(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use bonafide_core::Bounds;
+    use bonafide_store::Store;
+
+    use super::*;
+    use crate::log::Log;
+
+    #[tokio::test]
+    async fn a_domain_has_policies_for_100000_audiences() {
+        let (directory, removed) = (tempfile::tempdir().unwrap(), Arc::new(PolicyHead::default()));
+        let mut state = State::new("a.test".parse().unwrap(), Bounds::default());
+        state.policies = (1..100_000).map(|number| (format!("{number:05}").into(), removed.clone())).collect();
+        let log = Log::open(Store::open(&directory.path().join("store")).unwrap(), state).unwrap();
+        for (audience, shadow, refusal) in
+            [("last", false, None), ("more", false, Some(tonic::Code::ResourceExhausted)), ("last", true, None)]
+        {
+            let write = log.write_alone("test", move |write, state| {
+                set(write, ValidPolicy { audience: audience.into(), shadow, text: "".into() });
+                check_room(write, state, [audience])
+            });
+            assert_eq!(write.await.err().map(|status| status.code()), refusal, "{audience}");
+        }
+    }
+}

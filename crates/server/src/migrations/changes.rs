@@ -254,3 +254,39 @@ impl Operation<'_> {
         change.await.map(drop)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bonafide_core::Bounds;
+    use bonafide_store::Store;
+
+    use super::*;
+    use crate::log::Log;
+
+    async fn create_in(log: &Log, name: &str) -> Result<(), Status> {
+        let request = v1::CreateMigrationRequest {
+            name: name.into(),
+            audience: name.into(),
+            form: "bearer".into(),
+            hash: Some((&SecretHash::of(b"secret", [1; 16], std::num::NonZeroU32::MIN)).into()),
+            quiet_period_ms: 1000,
+            ..Default::default()
+        };
+        log.write_alone("test", |write, state| create(write, state, request)).await
+    }
+
+    #[tokio::test]
+    async fn a_domain_has_10000_migrations() {
+        let directory = tempfile::tempdir().unwrap();
+        let empty = || State::new("a.test".parse().unwrap(), Bounds::default());
+        let open = |name: &str, state| Log::open(Store::open(&directory.path().join(name)).unwrap(), state).unwrap();
+        let (first, mut state) = (open("first", empty()), empty());
+        create_in(&first, "one").await.unwrap();
+        let one = first.state().migrations.records["one"].clone();
+        state.migrations.records = (1..10_000).map(|number| (number.to_string().into(), one.clone())).collect();
+
+        let log = open("full", state);
+        create_in(&log, "last").await.unwrap();
+        assert_eq!(create_in(&log, "more").await.unwrap_err().code(), tonic::Code::ResourceExhausted);
+    }
+}
