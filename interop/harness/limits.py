@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
-from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value  # type: ignore[import-untyped]
+from google.protobuf.wrappers_pb2 import UInt64Value  # type: ignore[import-untyped]
 
 from harness.bad_clients import Clients, Listener, capped, memory_mib
 from harness.bonafide import Server
@@ -22,11 +22,15 @@ UNKNOWN_FIELD = 15
 MOST_GROWTH = 2.5
 
 
+def _varint(number: int) -> bytes:
+    return bytes(UInt64Value(value=number).SerializeToString()[1:] or b"\0")
+
+
 def field(number: int, value: bytes | str | int) -> bytes:
     if isinstance(value, int):
-        return bytes([number << 3]) + bytes(UInt64Value(value=value).SerializeToString()[1:])
+        return _varint(number << 3) + _varint(value)
     content = value.encode() if isinstance(value, str) else value
-    return bytes([number << 3 | 2]) + bytes(BytesValue(value=content).SerializeToString()[1:] or b"\0")
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
 
 
 def padding(size: int) -> bytes:

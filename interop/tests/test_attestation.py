@@ -9,6 +9,7 @@ import shutil
 import socket
 import ssl
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -278,5 +279,7 @@ def test_a_challenge_that_is_not_answered_runs_out(sandbox: Sandbox) -> None:
     root = pki.issue(sandbox, "root", "p256")
     leaf = ssl.PEM_cert_to_DER_cert(pki.issue(sandbox, "host", "p256", root)[0].read_text())
     payload = json.dumps({"certificates": [base64.b64encode(leaf).decode()]}).encode()
-    [refusal] = present(Server(sandbox, "--x509pop-ca", root[0]), "x509pop", payload, silence=50)
+    server, began = Server(sandbox, "--x509pop-ca", root[0]), time.monotonic()
+    [refusal] = present(server, "x509pop", payload, silence=50)
     assert "did not go on in time" in refusal
+    assert 30 <= time.monotonic() - began < 38

@@ -131,10 +131,17 @@ def broker_rule(number: int) -> bytes:
     return b"".join(field(*pair) for pair in texts.items()) + field(9, 60)
 
 
+def revocations(number: int) -> bytes:
+    """1 MiB of IDs and tokens for each of the first 40, and then one token."""
+    tokens = [field(1, field(4, f"{number:032x}{index:032x}")) for index in range(512)]
+    ids = (f"spiffe://a.test/{number}/{index}/".ljust(2048 - 64, "x") for index in range(480))
+    return b"".join([*tokens, *(field(1, field(1, one)) for one in ids)]) if number < 40 else tokens[0]
+
+
 COLLECTIONS = {
     "clusters": ("Ksa/InviteSigner", 1000, lambda n: field(1, f"c{n}") + field(2, 600), 20, "at most 1000 clusters"),
     "broker rules": ("Broker/SetBrokerRule", 10_000, broker_rule, 50, "at most 10000 rules"),
-    "revocations": ("Revoker/Revoke", 40, revoking, 1, "40 MiB"),
+    "revocations": ("Revoker/Revoke", 40, revocations, 1, "40 MiB"),
 }
 
 
