@@ -167,7 +167,9 @@ def test_evidence_is_read_up_to_its_limits(sandbox: Sandbox) -> None:
     cluster = {"name": "c", "cluster": {"server": "https://127.0.0.1:1", "certificate-authority": str(root[0])}}
     context = {"name": "c", "context": {"cluster": "c"}}
     sandbox.write("kubeconfig", json.dumps({"clusters": [cluster], "contexts": [context], "current-context": "c"}))
-    table = "[attestors.k8s_psat.c]\nkube_config_file = 'kubeconfig'\nservice_account_allow_list = ['a:a']\nwatch = false"
+    table = (
+        "[attestors.k8s_psat.c]\nkube_config_file = 'kubeconfig'\nservice_account_allow_list = ['a:a']\nwatch = false"
+    )
     flags: list[Word] = ["--x509pop-ca", root[0], "--config", sandbox.write("server.toml", table)]
     server = Server(sandbox, *flags, wrapper=capped(1024, 512))
     cases: list[tuple[str, int, Callable[[int], object], str, str]] = [
@@ -186,7 +188,14 @@ def test_postgresqls_roots_are_read_up_to_4_mib(sandbox: Sandbox) -> None:
     root = pki.issue(sandbox, "root", "p256")[0].read_text()
     at, past = (sandbox.write(f"{size}.pem", root.ljust(size)) for size in (4 * MIB, 4 * MIB + 1))
     for file, is_refused in [(at, False), (past, True), ("/dev/zero", True)]:
-        flags = ["--trust-domain", "a.test", "--data-dir", "d", "--store", f"postgres://u@127.0.0.1:1/d?sslrootcert={file}"]
+        flags = [
+            "--trust-domain",
+            "a.test",
+            "--data-dir",
+            "d",
+            "--store",
+            f"postgres://u@127.0.0.1:1/d?sslrootcert={file}",
+        ]
         server = sandbox.start("server", *capped(64, 512), binary(), "server", *flags)
         assert (failure_of(server) != "refused") == is_refused
         server.kill()
@@ -233,7 +242,8 @@ def test_proposals_fill_for_each_proposer_and_for_all(server: Server, text: int,
     for proposer in range(proposers):
         with channel_as(server, admin(server, f"p{proposer}")) as to:
             for _ in range(each):
-                assert "waits as proposal" in (last := propose(to))
+                last = propose(to)
+                assert "waits as proposal" in last
             assert "you may have at most 100 open proposals, of 8 MiB" in propose(to)
     with channel_as(server, admin(server, "late")) as to:
         assert "at most 1000 open proposals, of 64 MiB" in propose(to)
@@ -247,7 +257,9 @@ def test_a_page_holds_10000_items_or_3_mib(server: Server) -> None:
         token: list[bytes] = [b""]
         with channel(server.socket) as to:
             while token:
-                yield (page := call(to, "/bonafide.v1.Admin/ListEntries", field(3, server.id(parent)) + field(5, *token)))
+                yield (
+                    page := call(to, "/bonafide.v1.Admin/ListEntries", field(3, server.id(parent)) + field(5, *token))
+                )
                 token = values(page, 2)
 
     apply(server, [declared(number) for number in range(10_001)])
