@@ -135,8 +135,13 @@ impl Policy {
     }
 }
 
+/// Cedar's own lookup runs its parser on `name` each time, which costs as much as a decision.
+pub(crate) fn annotation<'a>(rule: &'a cedar_policy::Policy, name: &str) -> Option<&'a str> {
+    rule.annotations().find_map(|(key, value)| (key == name).then_some(value))
+}
+
 fn low_risk_names(rule: &cedar_policy::Policy) -> impl Iterator<Item = &str> {
-    rule.annotation(LOW_RISK).into_iter().flat_map(|names| names.split(',')).map(str::trim)
+    annotation(rule, LOW_RISK).into_iter().flat_map(|names| names.split(',')).map(str::trim)
 }
 
 fn shortened(name: &str) -> String {

@@ -11,7 +11,7 @@ use cedar_policy::{
     RestrictedExpression,
 };
 
-use crate::{Call, Policy};
+use crate::{Call, Policy, compile::annotation};
 
 /// The attribute that names a caller's tenant.
 pub const TENANT: &str = "tenant";
@@ -90,7 +90,7 @@ fn inputs(principal: Principal<'_>, call: &Call) -> Result<(Request, Entities), 
 }
 
 fn name_of(set: &PolicySet, id: &PolicyId) -> String {
-    set.annotation(id, "id").map_or_else(|| id.to_string(), String::from)
+    set.policy(id).and_then(|rule| annotation(rule, "id")).map_or_else(|| id.to_string(), String::from)
 }
 
 impl Policy {
