@@ -12,7 +12,7 @@ class Relay:
         self._target_port = target_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self._listener.getsockname()[1]
-        self.bytes_sent = self.accepted = 0
+        self.bytes_sent = self.bytes_received = self.accepted = 0
         self._flowing, self._is_cut = threading.Event(), False
         self._flowing.set()
         self._sockets: list[socket.socket] = []
@@ -43,6 +43,7 @@ class Relay:
                 self._flowing.wait()
                 self.bytes_sent += len(data) if counts else 0
                 sink.sendall(data)
+                self.bytes_received += 0 if counts else len(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 

@@ -49,6 +49,9 @@ def test_a_suspend_ages_svids_and_trust_though_no_other_clock_has_counted_it(san
         client.call("validate", "reports", token)
 
         with suspend.of(agent.process, 13):
+            # The heartbeat that it then finds on waking must not count as new.
+            received = network.bytes_received
+            eventually(lambda: network.bytes_received > received, "a heartbeat")
             network.cut()
         assert "stale" in client.attempt("validate", "reports", token).get("error", "")
         # The client keeps the true time, and would give an error of its own for an expired SVID.

@@ -2,9 +2,12 @@
 
 from contextlib import closing
 
+import pytest
+
 from harness.bonafide import Agent, Server
 from harness.clients import Client, ids
-from harness.postgres import Postgres, Replicas
+from harness.key_managers import SoftHsm
+from harness.postgres import PORT, Postgres, Replicas
 from harness.relay import Relay
 from harness.sandbox import Sandbox, eventually
 
@@ -32,17 +35,29 @@ def test_an_agent_uses_every_record_of_a_name_and_looks_it_up_again(sandbox: San
         eventually(lambda: has_the_agent(first.servers[0]), "the agent to follow the name to its new address")
 
 
-def test_an_agent_whose_calls_fail_dials_a_load_balancer_again(sandbox: Sandbox) -> None:
-    # With a heartbeat every six minutes, nothing but a failed call can move the agent.
-    with Replicas(Postgres(sandbox), "--revocation-bound", "1h", count=2) as replicas, closing(Relay(8081)) as balancer:
-        ailing, sound = replicas.servers
-        agent = Agent(sound, address=f"127.0.0.1:{balancer.port}", flags=["--prefetch", 0])
+@pytest.mark.parametrize("lost", ["token", pytest.param("store", marks=pytest.mark.slow("the same, by another cause"))])
+def test_an_agent_whose_calls_fail_dials_a_load_balancer_again(sandbox: Sandbox, lost: str) -> None:
+    postgres, hsm, own_way = Postgres(sandbox), SoftHsm(sandbox), sandbox.directory / "way-to-the-token"
+    own_way.symlink_to(hsm.tokens)
+    env = {"SOFTHSM2_CONF": sandbox.write("own.conf", f"directories.tokendir = {own_way}\n")}
+    # With a heartbeat every six minutes, the age of its trust moves no agent.
+    flags = [*hsm.flags, "--signing-keys", "pkcs11", "--kek-wrapper", "pkcs11:kek", "--revocation-bound", "1h"]
+    sound = Server(sandbox, *flags, "--store", postgres.url, listen="127.0.0.1:8082", env=hsm.env)
+    with closing(Relay(PORT)) as database, closing(Relay(8081)) as balancer:
+        store = f"postgres://postgres@127.0.0.1:{database.port}/postgres"
+        ailing = Server(sandbox, *flags, "--store", store, name="ailing", listen="127.0.0.1:8081", env=env)
+        agent = Agent(ailing, address=f"127.0.0.1:{balancer.port}", flags=["--prefetch", 0])
         web, client = agent.register("web", "unix:uid:0"), Client.of("go", sandbox, agent.socket)
         eventually(lambda: "token" in client.attempt("jwt", "api"), "the entry")
-        dialled = balancer.accepted
 
         balancer.prefer(8082)
-        replicas.links[0].cut()
+        if lost == "store":
+            database.cut()
+        else:
+            # A replica says that it has lost its store. That it can't sign, only a failed call shows.
+            own_way.unlink()
+            eventually(lambda: not ailing.is_ready(), "the replica to miss its token")
+            assert not sound.json("status")["replicas"][0]["connected_nodes"]
         assert ids(client.wait_for(web)) == [web]
-        assert balancer.accepted > dialled
+        assert sound.json("status")["replicas"][0]["connected_nodes"] == 1
         assert ailing.process.is_running()
