@@ -107,6 +107,20 @@ async fn it_filters_and_follows_and_a_quiet_server_adds_no_checkpoint() {
 }
 
 #[tokio::test]
+async fn since_gives_the_same_once_it_skips_and_misses_no_record_from_a_clock_that_was_ahead() {
+    let server = Server::start("a.test", "").await;
+    let entry = |n| {
+        format!("[[entry]]\nid = 'spiffe://a.test/{n}'\nparent = 'spiffe://a.test/node'\nselectors = ['unix:uid:1']\n")
+    };
+    let file = write_file(&server, "many.toml", (0..600).map(entry).collect::<String>());
+    server.admin("apply -f").arg(file).ok().await;
+    store(&server).execute_batch("UPDATE audit SET unix_millis = 99000000000000 WHERE sequence IN (300, 590)").unwrap();
+    for flags in ["", "", "--last 5"] {
+        assert_eq!(column(&server, &format!("--since 2999-01-01 {flags}"), "sequence").await, json!([300, 590]));
+    }
+}
+
+#[tokio::test]
 async fn an_altered_removed_or_missing_record_is_named() {
     let mut server = stopped_server().await;
     server.restart().await;

@@ -1,4 +1,4 @@
-//! The RPCs that change the domain's own keys, and so run after everything else.
+//! The RPCs that change the domain's own keys, and so run after those that rely on them.
 
 use std::time::{Duration, Instant};
 

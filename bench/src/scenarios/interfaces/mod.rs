@@ -59,16 +59,21 @@ async fn measure(run: &Run<'_>) -> Result<()> {
         if is_wanted(&RPCS) {
             world.time_rpcs().await?;
         }
-        if is_wanted(&COMMANDS) || is_wanted(&JOBS) {
+        let wants_commands = is_wanted(&COMMANDS) || is_wanted(&JOBS);
+        if wants_commands {
             fs::write(world.file("token"), world.token().await?)?;
             world.time_commands("[repeated]", ROUNDS).await?;
             fs::remove_file(world.file("kek"))?;
-            for (heading, rounds) in [("[once]", 1), ("[last]", ROUNDS), ("[last, once]", 1)] {
+            for (heading, rounds) in [("[once]", 1), ("[last]", ROUNDS)] {
                 world.time_commands(heading, rounds).await?;
             }
         }
         if is_wanted(&RPCS) {
             world.time_authorities().await?;
+        }
+        // A cluster's rotation would be in the way of the authorities'.
+        if wants_commands {
+            world.time_commands("[last, once]", 1).await?;
         }
         for ((row, label), samples) in world.samples.take() {
             let (wall, cpu): (Vec<_>, Vec<_>) = samples.into_iter().unzip();
