@@ -22,6 +22,11 @@ def capped(descriptors: int, mebibytes: int) -> list[Word]:
     return ["prlimit", f"--nofile={descriptors}", f"--data={mebibytes << 20}"]
 
 
+def raise_descriptor_limit() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def descriptors(daemon: Process) -> int:
     return len(os.listdir(f"/proc/{daemon.pid}/fd"))
 
@@ -136,8 +141,7 @@ class Clients(ExitStack):
         return client
 
     def crowd(self, count: int, hosts: int) -> list[socket.socket]:
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_descriptor_limit()
         return [self.silent(1 + number * hosts // count) for number in range(count)]
 
 

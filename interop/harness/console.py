@@ -1,14 +1,16 @@
 """Drives `bonafide console` and its page, in Chromium."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 from playwright.sync_api import Browser, ConsoleMessage, Locator, Page, expect, sync_playwright
 
 from harness.bonafide import binary
 from harness.peers import peer
-from harness.sandbox import PATIENCE, Sandbox, Word
+from harness.sandbox import PATIENCE, Json, Sandbox, Word
 
 
 @contextmanager
@@ -31,6 +33,13 @@ class Console:
         self.process = sandbox.start("console", binary(), "console", *flags, env=env)
         self.link: str = self.process.read()["url"]
         self.origin, self.token = self.link.split("/#token=")
+
+    def ask(self, view: str, key: str) -> tuple[int, Json]:
+        """As its page does, with the link's token or a session's key."""
+        with closing(HTTPConnection(self.origin.removeprefix("http://"), timeout=PATIENCE)) as connection:
+            connection.request("GET", f"/api/{view}", headers={"authorization": f"Bearer {key}"})
+            response = connection.getresponse()
+            return response.status, json.load(response)
 
 
 class Visitor:

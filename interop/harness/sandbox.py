@@ -96,6 +96,14 @@ class Process:
     def wait(self) -> int:
         return self._child.wait(PATIENCE)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._child.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._child.send_signal(signal.SIGCONT)
+
     def stop(self) -> int:
         self._child.terminate()
         return self.wait()

@@ -305,6 +305,16 @@ def test_a_server_that_hangs_is_not_live(browser: Browser, shared: Sandbox) -> N
         expect(visitor.page.locator(".outdated")).to_have_count(0)
 
 
+def test_a_list_within_an_item_shows_100_rows_and_counts_the_rest(browser: Browser, prod: Server) -> None:
+    shown = """async (length) => {
+        const { part } = await import("/format.js");
+        return part("Rows: ", Array.from({ length }), (rows) => `${rows.length}. `).textContent;
+    }"""
+    with closing(visitor_of(browser, prod)) as visitor:
+        texts = [visitor.page.evaluate(shown, length) for length in (100, 101)]
+        assert texts == ["Rows: 100. ", "Rows: 100. And 1 more."]
+
+
 def test_consoles_that_follow_each_other_on_one_port(browser: Browser, prod: Server) -> None:
     sandbox, staging = prod.sandbox, Server(prod.sandbox, domain="staging.test")
     first = Console(sandbox, f"unix://{prod.socket}", port=7070)
