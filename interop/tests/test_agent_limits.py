@@ -93,6 +93,25 @@ def test_each_process_gets_its_share_until_all_have_the_total(server: Server, na
     node.listener.serve()
 
 
+@pytest.mark.slow("thousands of calls")
+def test_a_call_is_in_progress_until_its_answer_is_read(server: Server) -> None:
+    node, head, request = Node(server), fields("POST", TOKEN) | GRPC, field(1, "api")
+    with Clients(node.listener) as clients:
+        # Its window lets the first answers through, and it never opens that again.
+        client, streams = Http2(clients.silent()), []
+        for _ in range(16):
+            streams += [client.open(head, len(request).to_bytes(5) + request) for _ in range(256)]
+            client.until(lambda: len(client.heads) == len(streams))
+        client.settle()
+        assert 0 < len(client.ended) < 256
+        other = Http2(clients.silent())
+        for _ in range(len(client.ended) + 1):
+            other.open(head, (16).to_bytes(5), ends=False)
+        other.until(lambda: other.ended)
+        node.listener.serve()
+        assert node.metric('"ResourceExhausted"') == 1
+
+
 def test_a_request_of_16_kib_is_not_a_large_one(server: Server) -> None:
     node = Node(server)
     with Clients(node.listener) as clients:

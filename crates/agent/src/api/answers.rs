@@ -1,4 +1,4 @@
-//! Charging large answers to their callers, for as long as the agent holds them.
+//! Charging answers to their callers, for as long as the agent holds them.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use crate::fair::{Held, Owner, Quota};
 /// A message is held until its caller has read it.
 struct Unread {
     message: Bytes,
-    _charge: Arc<Held>,
+    _call: Option<Held>,
+    _charge: Option<Arc<Held>>,
 }
 
 impl AsRef<[u8]> for Unread {
@@ -22,19 +23,19 @@ impl AsRef<[u8]> for Unread {
     }
 }
 
-/// Ends the call with the refusal in place of a message that `quota` has no room for.
-pub fn charged(body: Body, quota: Arc<Quota>, owner: Owner) -> Body {
+/// Ends the call with the refusal in place of a message that `quota` has no room for. `call` goes with the first one.
+pub fn charged(body: Body, mut call: Option<Held>, quota: Arc<Quota>, owner: Owner) -> Body {
     // tonic keeps the buffer of a stream's largest message until the stream ends.
-    let (mut largest, mut kept) = (0, None);
+    let (mut largest, mut kept) = (0, None::<Arc<Held>>);
     Body::new(body.map_frame(move |frame: Frame<Bytes>| {
-        let Some(size) = frame.data_ref().map(Bytes::len).filter(|size| *size > SMALL_BODY_BYTES) else { return frame };
-        largest = size.max(largest);
-        drop(kept.take());
-        match quota.take_many(owner, largest) {
-            Ok(charge) => {
-                let charge = kept.insert(Arc::new(charge)).clone();
-                frame.map_data(|message| Bytes::from_owner(Unread { message, _charge: charge }))
-            }
+        let charge = frame.data_ref().map(Bytes::len).filter(|size| *size > SMALL_BODY_BYTES).map(|size| {
+            largest = size.max(largest);
+            drop(kept.take());
+            quota.take_many(owner, largest).map(Arc::new).inspect(|charge| kept = Some(charge.clone()))
+        });
+        match charge.transpose() {
+            Ok(None) if call.is_none() => frame,
+            Ok(_charge) => frame.map_data(|message| Bytes::from_owner(Unread { message, _call: call.take(), _charge })),
             Err(refusal) => {
                 let mut trailers = HeaderMap::new();
                 // It percent-encodes the message, so nothing in it can be invalid.
@@ -59,7 +60,7 @@ mod tests {
         let (quota, owner) = (Quota::new("bytes", ANSWER_BYTES), Owner { uid: 1, pid: 1 });
         let sizes = [SMALL_BODY_BYTES, SMALL_BODY_BYTES + 1, 90_000, 20_000, 1];
         let frames = sizes.map(|size| Ok::<_, Status>(Frame::data(Bytes::from(vec![0; size]))));
-        let mut body = charged(Body::new(StreamBody::new(stream::iter(frames))), quota.clone(), owner);
+        let mut body = charged(Body::new(StreamBody::new(stream::iter(frames))), None, quota.clone(), owner);
         let mut next = || body.frame().now_or_never().unwrap().unwrap().unwrap();
         for held in [0, SMALL_BODY_BYTES + 1, 90_000] {
             drop(next());

@@ -87,6 +87,8 @@ const METHODS: [(&str, &str); 16] = [
     (REFLECTION, "ServerReflectionInfo"),
     (OLD_REFLECTION, "ServerReflectionInfo"),
 ];
+const UNARY: [&str; 7] =
+    ["FetchJWTSVID", "ValidateJWTSVID", "Authorize", "Check", "Explain", "ReportCounts", "FetchSecrets"];
 
 type Route = Box<dyn Fn(Request) -> Reply + Send + Sync>;
 
@@ -177,12 +179,13 @@ impl Api {
         };
         let (agent, answer_bytes, owner) = (self.agent.clone(), self.answer_bytes.clone(), session.caller.owner());
         Box::pin(async move {
-            let _place = place;
             let late = |_| Ok(too_late().into_http());
             let Ok(response) = tokio::time::timeout(CALL_TIMEOUT, reply).await.unwrap_or_else(late);
             let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
             agent.metrics.count_call(method, code.unwrap_or(Code::Ok));
-            Ok(response.map(|body| answers::charged(body, answer_bytes, owner)))
+            // From here on a stream counts among the streams, and any other call until its answer is read.
+            let place = place.filter(|_| UNARY.contains(&method));
+            Ok(response.map(|body| answers::charged(body, place, answer_bytes, owner)))
         })
     }
 
