@@ -114,7 +114,7 @@ async fn since_gives_the_same_once_it_skips_and_misses_no_record_from_a_clock_th
     };
     let file = write_file(&server, "many.toml", (0..600).map(entry).collect::<String>());
     server.admin("apply -f").arg(file).ok().await;
-    store(&server).execute_batch("UPDATE audit SET unix_millis = 99000000000000 WHERE sequence IN (300, 590)").unwrap();
+    store(&server).execute_batch("UPDATE audit SET unix_ms = 99000000000000 WHERE sequence IN (300, 590)").unwrap();
     for flags in ["", "", "--last 5"] {
         assert_eq!(column(&server, &format!("--since 2999-01-01 {flags}"), "sequence").await, json!([300, 590]));
     }
