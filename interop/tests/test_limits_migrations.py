@@ -63,3 +63,7 @@ def test_a_node_has_1024_receivers_and_a_migration_names_1000_users(sandbox: San
         lost = next(one["name"] for one in status("receivers") if one["workload"])
         server.admin("migration", "write-off", "m0", lost, "--reason", "crashed")
         assert [bool(refusal(to, REPORT, report(number))) for number in refused[:2]] == [False, True]
+
+        rows = (field(5, field(1, str(number).ljust(64, "g")) + field(3, 2**63)) for number in range(256))
+        names = (field(6, field(1, str(number).ljust(512, "u")) + field(2, 2**63)) for number in range(126))
+        assert refusal(to, REPORT, report(refused[0], 2) + b"".join([*rows, *names])) == "", "the largest report"
