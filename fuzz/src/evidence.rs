@@ -31,7 +31,7 @@ const DOCUMENT: &[u8] = br#"{"accountId": "1"}"#;
 pub static CLOUD_KEY: LazyLock<Arc<MemoryKey>> =
     LazyLock::new(|| MemoryKey::from_der(&MemoryKey::generate(KeyType::Rsa2048).unwrap()).unwrap());
 
-fn sized(bytes: &[u8]) -> Vec<u8> {
+pub fn sized(bytes: &[u8]) -> Vec<u8> {
     [&u16::try_from(bytes.len()).unwrap().to_be_bytes(), bytes].concat()
 }
 

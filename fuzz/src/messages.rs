@@ -11,7 +11,7 @@ use bonafide_proto::{
     trust_stream::{TrustReceiver, TrustSender},
     v1::{self, policy_update},
 };
-use bonafide_server::fuzzing::BrokerRule;
+use bonafide_server::fuzzing::{BrokerRule, Scope};
 use prost::Message;
 
 use crate::{
@@ -35,6 +35,7 @@ pub const PARSERS: &[Parser] = &[
     Parser { name: "policy-update", check: policies, seeds: || vec![first_policies().encode_to_vec()] },
     Parser { name: "counts-report", check: counts, seeds: || vec![report().encode_to_vec()] },
     Parser { name: "broker-rule", check: broker_rule, seeds: broker_rules },
+    Parser { name: "role-scope", check: role_scope, seeds: || vec![scope().encode_to_vec()] },
 ];
 
 pub fn entry() -> Entry {
@@ -170,4 +171,27 @@ fn broker_rule(data: &[u8]) -> Option<()> {
     let is_plain = |byte: u8| byte.is_ascii_graphic() && !br#""'`$\;&|<>(){}*?#"#.contains(&byte);
     assert!([&rule.role, &rule.audience, &rule.scope, &rule.subject].iter().all(|word| word.bytes().all(is_plain)));
     reads_back(rule, |rule| BrokerRule::try_from(rule.clone()).map(|again| (&again).into()))
+}
+
+fn scope() -> v1::RoleScope {
+    let one = |text: &str| vec![text.to_owned()];
+    v1::RoleScope {
+        prefixes: one("spiffe://a.test/web"),
+        parents: one("spiffe://a.test/node"),
+        selectors: one("k8s:ns:a"),
+        audiences: one("reports"),
+        attributes: one("tenant=acme"),
+        dns_names: one("Web.test"),
+        federates_with: one("b.test"),
+    }
+}
+
+/// A scope includes itself, and what it includes lies below its prefix.
+fn role_scope(data: &[u8]) -> Option<()> {
+    let read = Scope::try_from(v1::RoleScope::decode(data).ok()?).ok()?;
+    let shown = v1::RoleScope::from(&read);
+    assert!(read.includes(&read));
+    let is_below = |prefix: &String| format!("{prefix}/").starts_with("spiffe://a.test/web/");
+    assert!(!Scope::try_from(scope()).unwrap().includes(&read) || shown.prefixes.iter().all(is_below));
+    reads_back(shown, |shown| Scope::try_from(shown.clone()).map(|again| (&again).into()))
 }

@@ -1,10 +1,10 @@
-//! A node's state file, and the proof of a certificate's key with which a node joins.
+//! A node's state file, and the proofs with which a node joins: of a certificate's key, and of a TPM.
 
 use std::sync::LazyLock;
 
-use bonafide_attest::{Attempt, Attested, Challenger, Joining, Verifier, chain::fingerprint};
+use bonafide_attest::{Attempt, Attested, Challenger, Joining, Verifier, chain::fingerprint, tpm};
 use bonafide_ca::{Form, SigningKey};
-use bonafide_core::{PublicKey, jws, x509};
+use bonafide_core::{PublicKey, jws, sha256, x509};
 use bonafide_proto::{
     invite::Invite,
     x509pop::{Base64, Challenge, EcdsaResponse, Payload, Response, signed_message},
@@ -16,7 +16,7 @@ use tonic::Status;
 
 use crate::{
     Parser,
-    evidence::CLOUD_KEY,
+    evidence::{CLOUD_KEY, sized},
     kit::{OWN, STRANGER, Signer, block_on, directory, lasting, parsed, signed_part, with_root_file},
     private::home::{self, Home},
 };
@@ -25,6 +25,7 @@ pub const PARSERS: &[Parser] = &[
     Parser { name: "node-file", check: node_file, seeds: || vec![node_json()] },
     Parser { name: "x509pop", check: certificate, seeds: || vec![signed_part(&leaf(STRANGER.key.public_key()))] },
     Parser { name: "x509pop-answer", check: answer, seeds: answers },
+    Parser { name: "tpm-evidence", check: tpm_evidence, seeds: || vec![tpm_parts()] },
 ];
 
 fn node_json() -> Vec<u8> {
@@ -65,22 +66,34 @@ fn leaf(key: &PublicKey) -> Vec<u8> {
     params.signed_by(&subject.unwrap(), &issuer).unwrap().der().to_vec()
 }
 
+/// For the stranger's key, and for an RSA key.
+static LEAVES: LazyLock<[Vec<u8>; 2]> =
+    LazyLock::new(|| [&STRANGER.key, &*CLOUD_KEY].map(|key| leaf(key.public_key())));
+
 /// A node that answers each challenge so.
 struct Answering<F>(F);
 
 #[tonic::async_trait]
-impl<F: FnMut(Challenge) -> Vec<u8> + Send> Challenger for Answering<F> {
+impl<F: FnMut(Vec<u8>) -> Vec<u8> + Send> Challenger for Answering<F> {
     async fn ask(&mut self, challenge: Vec<u8>) -> Result<Vec<u8>, Status> {
-        Ok(self.0(serde_json::from_slice(&challenge).unwrap()))
+        Ok(self.0(challenge))
     }
 }
 
-fn attest(leaf: &[u8], answer: impl FnMut(Challenge) -> Vec<u8> + Send) -> Result<Attested, Status> {
+fn verify(
+    attestor: &impl Verifier,
+    payload: &[u8],
+    answer: impl FnMut(Vec<u8>) -> Vec<u8> + Send,
+) -> Result<Attested, Status> {
+    let joining = Joining { domain: OWN.domain.clone(), node_key: OWN.key.public_key().fingerprint() };
+    block_on(attestor.verify(Attempt { payload, joining, from: [127, 0, 0, 1].into(), node: &mut Answering(answer) }))
+}
+
+fn attest(leaf: &[u8], mut answer: impl FnMut(Challenge) -> Vec<u8> + Send) -> Result<Attested, Status> {
     static ATTESTOR: LazyLock<X509Pop> =
         LazyLock::new(|| with_root_file(|root| X509Pop::load(&[root.into()]).unwrap().unwrap()));
     let payload = &serde_json::to_vec(&Payload { certificates: vec![Base64(leaf.into())] }).unwrap();
-    let joining = Joining { domain: OWN.domain.clone(), node_key: OWN.key.public_key().fingerprint() };
-    block_on(ATTESTOR.verify(Attempt { payload, joining, from: [127, 0, 0, 1].into(), node: &mut Answering(answer) }))
+    verify(&*ATTESTOR, payload, |challenge| answer(serde_json::from_slice(&challenge).unwrap()))
 }
 
 fn strangers_proof(nonce: &[u8]) -> Vec<u8> {
@@ -108,8 +121,57 @@ fn answers() -> Vec<Vec<u8>> {
 
 /// No answer that was made beforehand passes. One that is refused only for its signature counts as accepted.
 fn answer(data: &[u8]) -> Option<()> {
-    static LEAVES: LazyLock<[Vec<u8>; 2]> =
-        LazyLock::new(|| [&STRANGER.key, &*CLOUD_KEY].map(|key| leaf(key.public_key())));
     let refusals = LEAVES.each_ref().map(|leaf| attest(leaf, |_| data.into()).unwrap_err());
     refusals.iter().all(|refusal| refusal.message().contains("response verification failed")).then_some(())
+}
+
+/// Each after its size: the endorsement key up to its modulus, the attestation key, the DevID key, the
+/// certification, and the answer to the challenge.
+fn tpm_parts() -> Vec<u8> {
+    let bytes = |digits: &str| hex::decode(digits.replace(' ', "")).unwrap();
+    let area = |signer: &Signer, attributes: &str| {
+        let jwk = signer.key.public_key().jwk();
+        let [x, y] = [&jwk.x, &jwk.y].map(|number| sized(&jws::decode(number).unwrap()));
+        [bytes(&format!("0023 000b {attributes} 0000 0010 0018 000b 0003 0010")), x, y].concat()
+    };
+    let devid = area(&STRANGER, "00040072");
+    let name = sized(&[bytes("000b"), sha256(&devid).into()].concat());
+    let certification = [bytes("ff544347 8017"), name.clone(), vec![0; 27], name.clone(), name].concat();
+    let endorsement = bytes("0001 000b 000300b2 0000 0006 0080 0043 0010 0800 00000000");
+    let answer = json!({ "DevID": "AA==", "CredActivation": Base64(vec![0; 32]) }).to_string().into();
+    [endorsement, area(&OWN, "00050072"), devid, certification, answer].map(|part| sized(&part)).concat()
+}
+
+/// The certificates are good, and our key signs the certification. Only a DevID key that it names gets a challenge,
+/// and no answer that was made beforehand passes.
+fn tpm_evidence(mut data: &[u8]) -> Option<()> {
+    static ATTESTOR: LazyLock<tpm::Attestor> = LazyLock::new(|| {
+        with_root_file(|root| {
+            let options = serde_json::from_value(json!({ "manufacturer_roots": [root], "devid_roots": [root] }));
+            tpm::Attestor::by_devid(&options.unwrap()).unwrap()
+        })
+    });
+    let mut part = || {
+        let (size, rest) = data.split_first_chunk()?;
+        let (part, rest) = rest.split_at_checked(u16::from_be_bytes(*size).into())?;
+        data = rest;
+        Some(part)
+    };
+    let (endorsement, attestation, devid, certification, answer) = (part()?, part()?, part()?, part()?, part()?);
+    let modulus = sized(&jws::decode(&CLOUD_KEY.public_key().jwk().n).unwrap());
+    let signed = OWN.key.sign(certification, Form::Jws).unwrap();
+    let signature = [vec![0, 0x18, 0, 0x0b], sized(&signed[..32]), sized(&signed[32..])].concat();
+    let encoded = |bytes: &[u8]| Base64(bytes.into());
+    let request = json!({
+        "EKCert": encoded(&LEAVES[1]), "EKPub": encoded(&[endorsement, &modulus].concat()), "AKPub": encoded(attestation),
+        "DevIDCert": [encoded(&LEAVES[0])], "DevIDPub": encoded(devid), "CertifiedDevID": encoded(certification),
+        "CertificationSignature": encoded(&signature),
+    });
+    let mut is_challenged = false;
+    let respond = |_| {
+        is_challenged = true;
+        answer.to_vec()
+    };
+    verify(&*ATTESTOR, request.to_string().as_bytes(), respond).unwrap_err();
+    is_challenged.then(|| assert!(certification.windows(32).any(|digest| digest == sha256(devid))))
 }

@@ -56,6 +56,8 @@ pub mod signer_options;
 pub mod source;
 #[path = "../../src/commands/import/file.rs"]
 pub mod spire_file;
+#[path = "../../crates/ksa/src/cluster/stale.rs"]
+pub mod stale;
 #[path = "../../crates/ksa/src/record.rs"]
 pub mod token_record;
 #[path = "../../crates/attest/src/tpm/keys.rs"]

@@ -1,4 +1,4 @@
-//! The token signer's files: the keys that it imports, `keys.json` and `tokens.jsonl`.
+//! The token signer's files: the keys that it imports, `keys.json` and `tokens.jsonl`. Also the API server's metrics.
 
 use std::{fs, path::Path};
 
@@ -16,6 +16,7 @@ use crate::{
         keyring::{self, Keyring},
         ksa_claims::{Expiry, Grant},
         signer_options::Settings,
+        stale::StaleUses,
         token_record::Record,
     },
 };
@@ -24,6 +25,7 @@ pub const PARSERS: &[Parser] = &[
     Parser { name: "signer-import", check: imported, seeds: key_files },
     Parser { name: "signer-keys", check: saved_keys, seeds: || vec![keys_json()] },
     Parser { name: "signer-tokens", check: tokens, seeds: || vec![TOKENS.into()] },
+    Parser { name: "signer-metrics", check: metrics, seeds: || vec![METRICS.into()] },
 ];
 
 fn key_file() -> String {
@@ -117,5 +119,16 @@ fn tokens(data: &[u8]) -> Option<()> {
     let again = open().unwrap();
     assert!(again.tokens.grants == record.tokens.grants && again.tokens.gaps == record.tokens.gaps);
     assert!(again.tokens.grants.contains_key(&grant) && again.latest_expiry >= expiry.actual);
+    Some(())
+}
+
+const METRICS: &str = "# HELP a\nprocess_start_time_seconds 1.8e+09\nserviceaccount_stale_tokens_total 3\n";
+
+/// A quiet period goes on only over a page that has the same count.
+fn metrics(data: &[u8]) -> Option<()> {
+    let (page, mut uses) = (text(data)?, StaleUses::default());
+    uses.note(METRICS, 1, 2).unwrap();
+    uses.note(page, 3, 4).map_err(|_| assert_eq!(uses.quiet_to, 1)).ok()?;
+    assert!(uses.quiet_from == 4 || page.lines().any(|line| line == "serviceaccount_stale_tokens_total 3"));
     Some(())
 }

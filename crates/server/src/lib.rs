@@ -59,6 +59,7 @@ pub mod fuzzing {
         nodes::x509pop::Attestor as X509Pop,
         options::Settings,
         replicas::report::Other as Replica,
+        roles::Scope,
         state::{Record, State},
     };
 }

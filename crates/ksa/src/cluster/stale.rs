@@ -39,7 +39,7 @@ impl StaleUses {
         self.error = read.await.err().map(|error| format!("{error:#}")).unwrap_or_default();
     }
 
-    fn note(&mut self, page: &str, asked: i64, answered: i64) -> anyhow::Result<()> {
+    pub(crate) fn note(&mut self, page: &str, asked: i64, answered: i64) -> anyhow::Result<()> {
         let value = |name: &str| {
             let found = page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
             found.map(String::from).with_context(|| format!("the API server's metrics lack {name}"))
