@@ -72,7 +72,7 @@ def test_fields_of_admin_calls_are_read_up_to_their_limits(deployment: Deploymen
     ("method", "announced", "limit"),
     [
         ("SpiffeWorkloadAPI/FetchJWTSVID", 16, 4096),
-        ("SpiffeWorkloadAPI/ValidateJWTSVID", 16 * KIB, 256),
+        ("SpiffeWorkloadAPI/ValidateJWTSVID", 16 * KIB + 1, 256),
         ("envoy.service.secret.v3.SecretDiscoveryService/StreamSecrets", 16, 2048),
     ],
     ids=["calls", "large requests", "SDS streams"],
