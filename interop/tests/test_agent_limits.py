@@ -98,9 +98,9 @@ def test_a_call_is_in_progress_until_its_answer_is_read(server: Server) -> None:
     node, head, request = Node(server), fields("POST", TOKEN) | GRPC, field(1, "api")
     with Clients(node.listener) as clients:
         # Its window lets the first answers through, and it never opens that again.
-        client, streams = Http2(clients.silent()), []
+        client, streams = Http2(clients.silent()), list[int]()
         for _ in range(16):
-            streams += [client.open(head, len(request).to_bytes(5) + request) for _ in range(256)]
+            streams.extend([client.open(head, len(request).to_bytes(5) + request) for _ in range(256)])
             client.until(lambda: len(client.heads) == len(streams))
         client.settle()
         assert 0 < len(client.ended) < 256
