@@ -77,6 +77,20 @@ class Http2:
         before = self._pongs
         self.until(lambda: self._pongs > before)
 
+    def send_without_reading(self) -> None:
+        self._socket.settimeout(PATIENCE)
+        self._socket.sendall(self._unsent)
+        self._socket.setblocking(False)
+        self._unsent.clear()
+
+    def clog(self, other: "Http2") -> None:
+        """Leaves pongs unread until no more fit. The server must serve this and `other` on one thread."""
+        sent = 0
+        while not sent or len(self._socket.recv(1 << 20, socket.MSG_PEEK)) == sent:
+            sent += self._socket.send(frame(PING, 0, 0, bytes(8)))
+            for _ in range(3):
+                other.settle()
+
     def head(self, stream: int) -> bytes:
         self.until(lambda: stream in self.heads)
         return self.heads[stream]

@@ -112,6 +112,39 @@ def test_a_call_is_in_progress_until_its_answer_is_read(server: Server) -> None:
         assert node.metric('"ResourceExhausted"') == 1
 
 
+@pytest.mark.slow("tens of thousands of calls")
+def test_a_process_that_reads_no_refusals_loses_a_connection(server: Server) -> None:
+    node, head = Node(server), fields("POST", "/SpiffeWorkloadAPI/Unknown") | GRPC
+
+    def refuse(client: Http2, count: int) -> None:
+        for _ in range(count):
+            client.open(head)
+        total = node.metric('method="unknown"') + count
+        client.send_without_reading()
+        eventually(lambda: node.metric('method="unknown"') == total, "the refusals")
+
+    with Clients(node.listener) as clients:
+        reader = Http2(clients.silent())
+        for _ in range(21):
+            reader.head(max(reader.open(head) for _ in range(1024)))
+        deaf = [Http2(clients.silent()) for _ in range(6)]
+        for client in deaf:
+            client.clog(reader)
+        for client in deaf[:5] * 4:
+            refuse(client, 1024)
+        node.listener.serve()
+        assert node.metric('"ResourceExhausted"') == 16_384
+        eventually(lambda: node.metric("agent_connections ") == 7, "the good caller to leave")
+        refuse(deaf[5], 1)
+        eventually(lambda: node.metric("agent_connections ") == 6, "the connection to be closed")
+        # Once they are read, the process has room again.
+        for client in deaf[:5]:
+            client.head(2 * 4096 - 1)
+            client.settle()
+        assert reader.head(reader.open(fields("POST", BUNDLES) | GRPC, EMPTY)).startswith(OK)
+        assert node.metric("agent_streams ") == 1
+
+
 def test_a_request_of_16_kib_is_not_a_large_one(server: Server) -> None:
     node = Node(server)
     with Clients(node.listener) as clients:

@@ -29,10 +29,22 @@ pub struct Limits {
 }
 
 /// Serves until the peer leaves, or until `close` resolves and the calls in flight have had their [`GRACE`].
-pub async fn serve<S>(stream: S, limits: Limits, route: impl Fn(Request) -> Reply, close: impl Future<Output = ()>)
-where
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-{
+pub fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    limits: Limits,
+    route: impl Fn(Request) -> Reply,
+    close: impl Future<Output = ()>,
+) -> impl Future<Output = ()> {
+    serve_gathered(Gathered::new(stream), limits, route, close)
+}
+
+/// The same on a stream that has a [`Gathered`] inside.
+pub async fn serve_gathered(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    limits: Limits,
+    route: impl Fn(Request) -> Reply,
+    close: impl Future<Output = ()>,
+) {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.max_concurrent_streams(limits.concurrent_calls).auto_date_header(false);
     // `h2` refuses a head of exactly the size that it is given.
@@ -40,7 +52,7 @@ where
     if let Some(interval) = limits.keep_alive {
         builder.timer(TokioTimer::new()).keep_alive_interval(interval).keep_alive_timeout(interval);
     }
-    let stream = TokioIo::new(Gathered::new(stream));
+    let stream = TokioIo::new(stream);
     let mut connection = std::pin::pin!(builder.serve_connection(stream, service_fn(route)));
     let ended = tokio::select! {
         biased;

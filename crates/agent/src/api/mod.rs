@@ -5,6 +5,7 @@ mod doors;
 mod explain;
 mod local;
 mod migration;
+mod refusals;
 mod sds;
 mod session;
 #[cfg(test)]
@@ -23,6 +24,7 @@ use bonafide_proto::{
         auth::authorization_server::AuthorizationServer,
         secret::secret_discovery_service_server::SecretDiscoveryServiceServer,
     },
+    gather::Gathered,
     v1::{self, authorizer_server::AuthorizerServer, local_server::LocalServer},
     workload::{DESCRIPTORS, SECURITY_HEADER, spiffe_workload_api_server::SpiffeWorkloadApiServer},
 };
@@ -31,6 +33,7 @@ use bonafide_runtime::{
     grpc::{self, Reply, Request},
     listen::{self, UnixSocket},
 };
+use refusals::{Sending, Unsent};
 use session::Session;
 use tokio::{net::UnixStream, sync::watch};
 use tonic::{Code, Status, body::Body, codegen::Service};
@@ -44,6 +47,8 @@ use crate::{
 const CONNECTION: grpc::Limits = grpc::Limits { concurrent_calls: 4096, keep_alive: None };
 const CONNECTIONS: Limits = Limits { per_process: 8192, total: 65_536 };
 const CALLS: Limits = Limits { per_process: 4096, total: 16_384 };
+/// Calls beyond those, until their refusals are sent.
+const EXCESS_CALLS: Limits = Limits { per_process: 16_384, total: 65_536 };
 /// Requests above [`MAX_REQUEST_BYTES`] that are still arriving.
 const LARGE_REQUESTS: Limits = Limits { per_process: 256, total: 1024 };
 const STREAMS: Limits = Limits { per_process: 16_384, total: 131_072 };
@@ -97,6 +102,7 @@ pub struct Api {
     pub connections: Arc<Quota>,
     pub streams: Arc<Quota>,
     calls: Arc<Quota>,
+    excess_calls: Arc<Quota>,
     large_requests: Arc<Quota>,
     sds_streams: Arc<Quota>,
     answer_bytes: Arc<Quota>,
@@ -114,6 +120,7 @@ impl Api {
             connections: Quota::new("connections", Limits { total: room.clamp(1, CONNECTIONS.total), ..CONNECTIONS }),
             streams: Quota::new("open streams", STREAMS),
             calls: Quota::new("calls in progress", CALLS),
+            excess_calls: Quota::new("unread refusals", EXCESS_CALLS),
             large_requests: Quota::new("large requests in progress", LARGE_REQUESTS),
             sds_streams: Quota::new("SDS streams", SDS_STREAMS),
             answer_bytes: Quota::new("bytes of large answers", ANSWER_BYTES),
@@ -157,8 +164,10 @@ impl Api {
                 if is_http1 {
                     return Box::pin(doors::forward_auth::serve(&api, &session, stream, closing.begun())).await;
                 }
-                let route = |request| api.route(&session, request);
-                grpc::serve(AnyAuthority::new(stream), CONNECTION, route, closing.begun()).await;
+                let unsent = Arc::<Unsent>::default();
+                let stream = Sending::new(Gathered::new(AnyAuthority::new(stream)), unsent.clone());
+                let route = |request| api.route(&session, unsent.clone(), request);
+                grpc::serve_gathered(stream, CONNECTION, route, closing.begun()).await;
             };
             tokio::select! {
                 biased;
@@ -170,19 +179,25 @@ impl Api {
         Ok(())
     }
 
-    fn route(&self, session: &Arc<Session>, request: Request) -> Reply {
+    fn route(&self, session: &Arc<Session>, unsent: Arc<Unsent>, request: Request) -> Reply {
         let called = grpc::service_and_method(request.uri().path());
         let (service, method) = METHODS.into_iter().find(|known| *known == called).unwrap_or(("", "unknown"));
-        let (reply, place) = match self.calls.take(session.caller.owner()) {
+        let owner = session.caller.owner();
+        let (reply, mut place) = match self.calls.take(owner) {
             Ok(place) => (self.dispatch(session, service, method, request), Some(place)),
-            Err(status) => (grpc::refuse(status), None),
+            Err(status) => {
+                (grpc::refuse(status), self.excess_calls.take(owner).inspect_err(|_| unsent.overflow()).ok())
+            }
         };
-        let (agent, answer_bytes, owner) = (self.agent.clone(), self.answer_bytes.clone(), session.caller.owner());
+        let (agent, answer_bytes) = (self.agent.clone(), self.answer_bytes.clone());
         Box::pin(async move {
             let late = |_| Ok(too_late().into_http());
             let Ok(response) = tokio::time::timeout(CALL_TIMEOUT, reply).await.unwrap_or_else(late);
             let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
             agent.metrics.count_call(method, code.unwrap_or(Code::Ok));
+            if let Some(place) = place.take_if(|_| code.is_some()) {
+                unsent.hold(place);
+            }
             // From here on a stream counts among the streams, and any other call until its answer is read.
             let place = place.filter(|_| UNARY.contains(&method));
             Ok(response.map(|body| answers::charged(body, place, answer_bytes, owner)))
