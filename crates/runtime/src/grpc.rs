@@ -38,7 +38,7 @@ pub fn serve(
     serve_gathered(Gathered::new(stream), limits, route, close)
 }
 
-/// The same on a stream that has a [`Gathered`] inside.
+/// The same on a stream that has a [`Gathered`] inside, such as a [`Sending`](crate::refusals::Sending).
 pub async fn serve_gathered(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     limits: Limits,

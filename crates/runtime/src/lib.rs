@@ -11,6 +11,7 @@ pub mod listen;
 pub mod logs;
 pub mod observe;
 mod random;
+pub mod refusals;
 mod shutdown;
 pub mod strangers;
 

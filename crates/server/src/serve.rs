@@ -11,6 +11,7 @@ use bonafide_core::Peer;
 use bonafide_runtime::{
     AnyAuthority, grpc,
     listen::{self, UnixSocket},
+    refusals::{Sending, Unsent},
     strangers::{self, Room, Stranger},
 };
 use bonafide_tls::{Authorizer, ClientVerifier, TrustSource, clock};
@@ -32,6 +33,8 @@ const ANONYMOUS_LIFETIME: Duration = Duration::from_mins(1);
 const KEEP_ALIVE: Duration = Duration::from_secs(150);
 /// How many calls that need no credential may be arriving on one connection.
 const ANONYMOUS_CALLS: usize = 16;
+/// For a stranger whose connection takes no more bytes.
+const UNREAD_REFUSALS: usize = 32;
 const STRANGERS_PER_ADDRESS: usize = 2048;
 const STRANGERS_IN_ALL: usize = 32_768;
 const LIMITS: grpc::Limits = grpc::Limits { concurrent_calls: 256, keep_alive: None };
@@ -145,19 +148,32 @@ impl Router {
             }
         };
         let limits = grpc::Limits { keep_alive: Some(KEEP_ALIVE), ..LIMITS };
+        let unsent = Unsent::new(UNREAD_REFUSALS);
+        let stream = Sending::new(stream, unsent.clone());
         let route = |request| {
             // Joining or renewing has made it a node's by the time of its next call.
             seat_a_node();
-            self.route(&connection, request)
+            let reply = self.route(&connection, request);
+            if seat.get().is_some() { reply } else { count_if_refused(reply, unsent.clone()) }
         };
         tokio::select! {
             biased;
-            () = grpc::serve(stream, limits, route, close) => {}
+            () = grpc::serve_gathered(stream, limits, route, close) => {}
             () = evicted.notified() => {}
         }
         drop(running);
         Ok(())
     }
+}
+
+fn count_if_refused(reply: grpc::Reply, unsent: Arc<Unsent<()>>) -> grpc::Reply {
+    Box::pin(async move {
+        let Ok(response) = reply.await;
+        if response.headers().contains_key(tonic::Status::GRPC_STATUS) {
+            unsent.hold(());
+        }
+        Ok(response)
+    })
 }
 
 #[cfg(test)]

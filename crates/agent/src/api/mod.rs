@@ -5,7 +5,6 @@ mod doors;
 mod explain;
 mod local;
 mod migration;
-mod refusals;
 mod sds;
 mod session;
 #[cfg(test)]
@@ -24,7 +23,6 @@ use bonafide_proto::{
         auth::authorization_server::AuthorizationServer,
         secret::secret_discovery_service_server::SecretDiscoveryServiceServer,
     },
-    gather::Gathered,
     v1::{self, authorizer_server::AuthorizerServer, local_server::LocalServer},
     workload::{DESCRIPTORS, SECURITY_HEADER, spiffe_workload_api_server::SpiffeWorkloadApiServer},
 };
@@ -32,8 +30,8 @@ use bonafide_runtime::{
     AnyAuthority, Shutdown,
     grpc::{self, Reply, Request},
     listen::{self, UnixSocket},
+    refusals::{Sending, Unsent},
 };
-use refusals::{Sending, Unsent};
 use session::Session;
 use tokio::{net::UnixStream, sync::watch};
 use tonic::{Code, Status, body::Body, codegen::Service};
@@ -41,7 +39,7 @@ use tonic::{Code, Status, body::Body, codegen::Service};
 use crate::{
     agent::Agent,
     attest::CallerStream,
-    fair::{Limits, Quota},
+    fair::{Held, Limits, Quota},
 };
 
 const CONNECTION: grpc::Limits = grpc::Limits { concurrent_calls: 4096, keep_alive: None };
@@ -164,8 +162,8 @@ impl Api {
                 if is_http1 {
                     return Box::pin(doors::forward_auth::serve(&api, &session, stream, closing.begun())).await;
                 }
-                let unsent = Arc::<Unsent>::default();
-                let stream = Sending::new(Gathered::new(AnyAuthority::new(stream)), unsent.clone());
+                let unsent = Unsent::new(usize::MAX);
+                let stream = Sending::new(AnyAuthority::new(stream), unsent.clone());
                 let route = |request| api.route(&session, unsent.clone(), request);
                 grpc::serve_gathered(stream, CONNECTION, route, closing.begun()).await;
             };
@@ -179,7 +177,7 @@ impl Api {
         Ok(())
     }
 
-    fn route(&self, session: &Arc<Session>, unsent: Arc<Unsent>, request: Request) -> Reply {
+    fn route(&self, session: &Arc<Session>, unsent: Arc<Unsent<Held>>, request: Request) -> Reply {
         let called = grpc::service_and_method(request.uri().path());
         let (service, method) = METHODS.into_iter().find(|known| *known == called).unwrap_or(("", "unknown"));
         let owner = session.caller.owner();
