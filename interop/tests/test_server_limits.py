@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import count
+from pathlib import Path
 
 import grpc
 import pytest
 
 from harness import pki
-from harness.bad_clients import Clients, Grpc, Listener, capped, is_closed, memory_mib
+from harness.bad_clients import Clients, Grpc, Listener, any_server, capped, is_closed, memory_mib
 from harness.bonafide import Agent, Server, binary
 from harness.callers import admin, channel_as, node, values
 from harness.evidence import present
+from harness.http2 import GRPC, Http2, fields
 from harness.limits import KIB, MIB, capped_server, field, fill, padding, refusal
 from harness.listeners import FEDERATION_PORT, call, channel, fetch, port_of
 from harness.sandbox import PATIENCE, Process, Sandbox, Word, eventually
@@ -378,3 +380,30 @@ def test_a_line_of_an_export_is_read_up_to_64_mib(server: Server) -> None:
         server.sandbox.write("export", ending.join([checkpoint, first.ljust(64 * MIB + more), *rest]))
         done = server.sandbox.attempt(*verify)
         assert (done.returncode, said in done.stderr) == (more, True), done.stderr
+
+
+@pytest.mark.slow("thousands of calls")
+def test_a_stranger_that_reads_no_refusals_is_closed(server: Server) -> None:
+    # This network namespace's own setting, so that the kernel takes few of them.
+    Path("/proc/sys/net/ipv4/tcp_wmem").write_text("4096 4096 4096")
+    method = f"{ENTRIES}/CountEntries"
+    head = fields("POST", method) | GRPC
+    with api(server, any_server("h2"), Grpc(method, 0)) as clients:
+        context = clients.listener.tls
+        assert context
+        reader, deaf = (Http2(clients.enter_context(context.wrap_socket(clients.silent()))) for _ in range(2))
+        for _ in range(4):
+            streams = [reader.open(head) for _ in range(256)]
+            for stream in streams:
+                reader.head(stream)
+
+        def flood() -> None:
+            for _ in range(2000):
+                for _ in range(16):
+                    deaf.open(head)
+                deaf.send_without_reading()
+                reader.head(reader.open(head))
+
+        with pytest.raises((ConnectionError, ssl.SSLEOFError)):
+            flood()
+        reader.settle()
