@@ -5,6 +5,7 @@ mod changes;
 mod drill;
 mod gates;
 mod receivers;
+mod room;
 
 use std::{sync::Arc, time::Duration};
 

@@ -1,6 +1,6 @@
 //! Each receiver's latest report. It holds all that the receiver has ever counted, so any replica may store it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
 
 use bonafide_core::{
     Entry, SpiffeId,
@@ -26,7 +26,7 @@ const MAX_SUMMED_USERS: usize = 1000;
 /// A stopped receiver is listed this long, which outlasts any repeat of its last report. Then only its counts stay.
 const LISTED_FOR_MS: i64 = 10 * 60 * 1000;
 const MAX_REASON_BYTES: usize = 1024;
-const OTHERS: &str = "others";
+pub(super) const OTHERS: &str = "others";
 /// The record that holds the counts of receivers that are no longer listed.
 const SUM: &str = "sum";
 
@@ -49,6 +49,13 @@ pub(super) struct Uses {
     pub last_at_ms: i64,
 }
 
+impl Uses {
+    pub fn add(&mut self, more: Self) {
+        self.calls = self.calls.saturating_add(more.calls);
+        self.last_at_ms = self.last_at_ms.max(more.last_at_ms);
+    }
+}
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Counts {
     pub rows: Vec<Row>,
@@ -69,9 +76,7 @@ impl Counts {
             for (name, uses) in &counts.users {
                 let named = users.len() - usize::from(users.contains_key(OTHERS));
                 let has_room = named < MAX_SUMMED_USERS || users.contains_key(name);
-                let sum = users.entry(if has_room { name.clone() } else { OTHERS.into() }).or_default();
-                sum.calls = sum.calls.saturating_add(uses.calls);
-                sum.last_at_ms = sum.last_at_ms.max(uses.last_at_ms);
+                users.entry(if has_room { name.clone() } else { OTHERS.into() }).or_default().add(*uses);
             }
         }
         Self { rows: rows.into_values().collect(), users }
@@ -92,6 +97,9 @@ pub struct ReceiverRecord {
     pub(super) probe: [String; 2],
     pub(super) reported_at_ms: i64,
     pub(super) counts: Counts,
+    /// What those take of the room that its node's receivers share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shared_bytes: Option<NonZeroUsize>,
 }
 
 impl ReceiverRecord {
@@ -121,8 +129,20 @@ pub(super) fn sum_up(write: &mut Write<'_>, migration: &str, receivers: &[Arc<Re
     let empty = ReceiverRecord { migration: migration.into(), name: SUM.into(), ..ReceiverRecord::default() };
     let earlier = write.get::<ReceiverRecord>(&empty.place());
     let counts = Counts::sum(receivers.iter().chain(&earlier).map(|receiver| &receiver.counts));
+    let record = write.get::<super::MigrationRecord>(migration);
+    let counts = counts.with_few_rows_beside(record.as_ref().map_or(&[][..], |record| &record.migration.groups[..]));
     receivers.iter().for_each(|receiver| write.delete::<ReceiverRecord>(&receiver.key()));
     write.put(ReceiverRecord { course: Course::Summed, counts, ..empty });
+}
+
+/// Stores it with as many names as there is room for. The keys of its node's receivers begin with `of_node`.
+fn put_fitted(write: &mut Write<'_>, of_node: &str, mut record: ReceiverRecord) {
+    let (counts, shared_bytes) = std::mem::take(&mut record.counts).fitted(|| {
+        let beside = write.under::<ReceiverRecord>(of_node, |state| &state.migrations.receivers);
+        let others = beside.iter().filter(|one| one.name != record.name);
+        others.filter_map(|one| one.shared_bytes).map(NonZeroUsize::get).sum()
+    });
+    write.put(ReceiverRecord { counts, shared_bytes: NonZeroUsize::new(shared_bytes), ..record });
 }
 
 /// Whether the node has an entry of this workload, or of any for its agent, that serves the audience.
@@ -180,7 +200,7 @@ impl Context {
             let users = users.into_iter().map(|user| {
                 (user.name, Uses { calls: user.calls, last_at_ms: at.saturating_sub_unsigned(millis(user.age)) })
             });
-            write.put(ReceiverRecord {
+            let latest = ReceiverRecord {
                 workload: held.map_or(fresh.workload, |held| held.workload.clone()),
                 course: if is_last { Course::Stopped } else { Course::Running },
                 sequence,
@@ -189,7 +209,8 @@ impl Context {
                 reported_at_ms: at,
                 counts: Counts { rows, users: users.collect() },
                 ..fresh
-            });
+            };
+            put_fitted(write, &of_node, latest);
             Ok(())
         });
         write.await
@@ -219,7 +240,30 @@ impl Operation<'_> {
 
 #[cfg(test)]
 mod tests {
+    use bonafide_store::Store;
+
     use super::*;
+    use crate::log::Log;
+
+    #[tokio::test]
+    async fn a_nodes_receivers_share_their_room_within_one_commit_too_and_with_no_other_node() {
+        let directory = tempfile::tempdir().unwrap();
+        let state = State::new("a.test".parse().unwrap(), Default::default());
+        let log = Log::open(Store::open(&directory.path().join("store")).unwrap(), state).unwrap();
+        let put = |write: &mut Write<'_>, name: &str| {
+            let users = (0..3).map(|user| (user.to_string().repeat(400 << 10), Uses { calls: 1, last_at_ms: user }));
+            let counts = Counts { rows: Vec::new(), users: users.collect() };
+            let record = ReceiverRecord { migration: "m".into(), name: name.into(), counts, ..Default::default() };
+            put_fitted(write, &format!("m/{}", &name[..2]), record);
+        };
+        let all = log.write("test", move |write| {
+            ["1-a", "1-b", "1-a", "2-a"].into_iter().for_each(|name| put(write, name));
+            Ok(())
+        });
+        all.await.unwrap();
+        let named: Vec<_> = log.state().migrations.receivers.values().map(|one| one.counts.users.len()).collect();
+        assert_eq!(named, [3, 2, 3]);
+    }
 
     #[test]
     fn writing_a_receiver_off_makes_room_for_another_and_silence_does_not() {
