@@ -13,7 +13,6 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bonafide_core::Entry;
-use bonafide_runtime::files;
 use bonafide_store::{Extent, Journal, Mirror, Store};
 use bonafide_tls::clock;
 use parking_lot::RwLock;
@@ -195,11 +194,16 @@ impl Keeper {
     fn mend(&mut self, store: &mut Store, state: &RwLock<State>) -> anyhow::Result<()> {
         let found = self.found.take();
         // This removes a draft that a crash has left, and shows that the file can be replaced.
-        drop(Draft::create(&self.path)?);
+        let (draft, file) = Draft::create(&self.path)?;
         let mirror = mirror_of(store, state)?;
         let journal = match found.and_then(|found| resume(&self.path, &found, &mirror)) {
             Some(journal) => journal,
-            None => files::replace(&self.path, 0o600, |file| Ok(Journal::begin(file.try_clone()?, &mirror)?))?,
+            None => {
+                let named = || format!("can't write {}", self.path.display());
+                let journal = Journal::begin(file, &mirror).with_context(named)?;
+                draft.replace(&self.path).with_context(named)?;
+                journal
+            }
         };
         let entries = mirror.records.keys().filter(|(kind, _)| *kind == Entry::KIND);
         self.entries = entries.map(|(_, id)| id.clone()).collect();

@@ -27,6 +27,12 @@ impl Draft {
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
         Ok((Self(path), file.with_context(|| format!("can't write {}", journal.display()))?))
     }
+
+    /// Call it once the file is on disk.
+    pub fn replace(&self, journal: &Path) -> io::Result<()> {
+        fs::rename(&self.0, journal)?;
+        sync_directory(journal)
+    }
 }
 
 impl Drop for Draft {
@@ -60,8 +66,7 @@ impl Rewrite {
             outcome => outcome??,
         };
         old.finish_copy(&mut new)?;
-        fs::rename(&self.draft.0, path)?;
-        sync_directory(path)?;
+        self.draft.replace(path)?;
         Ok(Some(new))
     }
 }
