@@ -150,6 +150,16 @@ async fn a_file_gives_its_good_entries_and_names_the_others() {
     assert_eq!(subjects(&report["warnings"]), ["spiffe://a.test/nested"]);
     assert_eq!(server.admin("import spire --file").arg(&path).json().await["imported"]["entry"]["unchanged"], 3);
     assert_eq!(server.admin("import status").json().await["move"], "not begun");
+
+    let azure =
+        ["resource-group:Shop", "vm-tag:Team:Shop"].map(|value| json!({ "type": "azure_imds", "value": value }));
+    let alias = json!({ "spiffe_id": server.id("/shop"), "parent_id": server.id("/spire/server"), "selectors": azure });
+    fs::write(&path, json!({ "entries": [alias] }).to_string()).unwrap();
+    for outcome in ["created", "unchanged"] {
+        assert_eq!(server.admin("import spire --file").arg(&path).json().await["imported"]["entry"][outcome], 1);
+    }
+    let listed = server.admin("entry list").json().await.to_string();
+    assert!(listed.contains("resource-group:shop") && listed.contains("vm-tag:Team:Shop"), "{listed}");
     fs::write(&path, "{\"entries\": [").unwrap();
     server.admin("import spire --file").arg(&path).run().await.fails(1, "line 1 column 13");
 }

@@ -191,13 +191,11 @@ impl Inventory {
         let scale_set = ids.into_iter().find_map(|id| named(id, "virtualMachineScaleSets"));
         facts.extend(scale_set.map(|name| format!("vmss-name:{name}")));
         facts.extend(interfaces.iter().flat_map(network_facts));
-        // Azure gives a resource's name in any case, and not in the same each time.
-        facts.iter_mut().for_each(|fact| *fact = fact.to_lowercase());
         for key in &self.options.tag_keys {
             // Azure takes a tag's name in any case, and keeps the one that it saw first.
             let tag = row.tags.iter().flatten().find(|(name, _)| name.to_lowercase() == key.to_lowercase());
             facts.extend(tag.map(|(_, value)| format!("vm-tag:{key}:{value}")));
         }
-        Ok(facts)
+        Ok(facts.iter().map(|fact| super::spelled(fact)).collect())
     }
 }

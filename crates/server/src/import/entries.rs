@@ -10,7 +10,7 @@ use bonafide_proto::{
 use prost::Message;
 use tonic::Status;
 
-use super::{CONFLICT, EntryOrigin, Importer, Merge, merge};
+use super::{CONFLICT, EntryOrigin, Importer, Merge, merge, respelled};
 use crate::{
     entries,
     state::{Node, is_token_alias},
@@ -44,7 +44,8 @@ fn has_own_fields(entry: &Entry) -> bool {
 }
 
 impl Incoming {
-    pub fn new(message: types::Entry) -> Self {
+    pub fn new(mut message: types::Entry) -> Self {
+        message.selectors = respelled(&message.selectors);
         let (id, named) = (message.id.clone(), message.spiffe_id.clone().unwrap_or_default());
         let subject = format!("{id} spiffe://{}{}", named.trust_domain, named.path).trim_start().into();
         let entry = spire::new_entry(message).map(|entry| {

@@ -14,6 +14,7 @@ use std::{
     sync::Arc,
 };
 
+use bonafide_attest::azure;
 use bonafide_core::key::Fingerprint;
 use bonafide_proto::{
     convert::Invalid,
@@ -82,6 +83,13 @@ impl Imports {
             move |origin: &'a Arc<Origin>| Some((origin.name.strip_prefix(kind)?.strip_prefix('/')?, &**origin));
         self.origins.values().filter_map(of_kind).filter(|(name, _)| !present.contains(*name))
     }
+}
+
+/// SPIRE keeps the case of Azure's names, so its entries would lose each node that attests here.
+fn respelled(selectors: &[types::Selector]) -> Vec<types::Selector> {
+    let mut selectors = selectors.to_vec();
+    selectors.iter_mut().filter(|one| one.r#type == azure::NAME).for_each(|one| one.value = azure::spelled(&one.value));
+    selectors
 }
 
 fn remember(write: &mut Write<'_>, kind: &str, name: &str, digest: Fingerprint) {

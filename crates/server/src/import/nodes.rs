@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use bonafide_core::{CredentialName, Peer, Serial, SpiffeId, key::Fingerprint, time::seconds};
+use bonafide_core::{CredentialName, Peer, Serial, SpiffeId, entry::selector_set, key::Fingerprint, time::seconds};
 use bonafide_proto::{
     convert::{Invalid, spire},
     spire::types,
@@ -10,7 +10,7 @@ use bonafide_proto::{
 use tonic::Status;
 use x509_parser::num_bigint::BigUint;
 
-use super::{Importer, Origin, remember};
+use super::{Importer, Origin, remember, respelled};
 use crate::{
     log::Write,
     nodes::{self, FirstUse},
@@ -85,7 +85,7 @@ fn node_of(agent: &types::Agent) -> Result<Node, Invalid> {
         number: 0,
         standing: if agent.banned { Standing::Banned } else { Standing::Active },
         attestation_type: agent.attestation_type.clone(),
-        selectors: spire::selectors(&agent.selectors)?,
+        selectors: selector_set(spire::selectors(&respelled(&agent.selectors))?).to_vec(),
         reattestable: agent.can_reattest,
         key: None,
         svid: NodeSvid { serial, expires_at: agent.x509svid_expires_at, key: None },
