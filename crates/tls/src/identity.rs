@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use rcgen::{CertificateParams, DistinguishedName, KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData};
 use rustls::{
-    SignatureScheme,
+    InconsistentKeys, SignatureScheme,
     client::ResolvesClientCert,
     pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer},
     server::{ClientHello, ResolvesServerCert},
@@ -14,9 +14,18 @@ use rustls::{
 #[derive(Debug, thiserror::Error)]
 pub enum KeyError {
     #[error("the private key can't be used: {0}")]
-    Key(#[from] rcgen::Error),
+    Key(rcgen::Error),
+    #[error("the certificate is for another key")]
+    Mismatch,
     #[error("the certificate and its key can't be used together: {0}")]
-    Pair(#[from] rustls::Error),
+    Pair(rustls::Error),
+}
+
+/// Not `#[from]`, which would make the cause a source too, and so print it twice.
+impl From<rcgen::Error> for KeyError {
+    fn from(error: rcgen::Error) -> Self {
+        Self::Key(error)
+    }
 }
 
 /// The key of a workload, a node or a server.
@@ -65,7 +74,11 @@ pub struct Identity(Arc<CertifiedKey>);
 impl Identity {
     /// Fails if the key is not the leaf's.
     pub fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<Self, KeyError> {
-        Ok(Self(Arc::new(CertifiedKey::from_der(chain, key, &crate::provider())?)))
+        match CertifiedKey::from_der(chain, key, &crate::provider()) {
+            Ok(pair) => Ok(Self(Arc::new(pair))),
+            Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err(KeyError::Mismatch),
+            Err(error) => Err(KeyError::Pair(error)),
+        }
     }
 
     pub fn chain(&self) -> &[CertificateDer<'static>] {

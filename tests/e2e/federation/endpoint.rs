@@ -59,6 +59,7 @@ async fn the_web_profile_takes_up_new_certificate_files_and_outlasts_bad_ones() 
         theirs.logs().contains("keeping the federation endpoint's last certificate")
     };
     eventually("it notices half a pair", keeps_the_first).await;
+    assert!(theirs.logs().contains("key.pem: the certificate is for another key\""), "{}", theirs.logs());
     fs::write(&key, &second.1).unwrap();
     eventually("it presents the new pair", async || presented().await == second.0).await;
 
