@@ -61,15 +61,15 @@ macro_rules! fill_from {
 pub struct Span(pub Duration);
 
 /// Far beyond any lifetime, and small enough that no sum of them overflows.
-const LONGEST: Duration = Duration::from_hours(24 * 365 * 50);
+pub const LONGEST_SPAN: Duration = Duration::from_hours(18_250 * 24);
 
 impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         match humantime::parse_duration(text) {
-            Ok(duration) if duration <= LONGEST => Ok(Self(duration)),
-            Ok(_) => Err("a duration is at most 50 years".into()),
+            Ok(duration) if duration <= LONGEST_SPAN => Ok(Self(duration)),
+            Ok(_) => Err("a duration is at most 18250d".into()),
             Err(error) => Err(format!("{error}; a duration reads like 90s, 15m or 1h")),
         }
     }
@@ -154,5 +154,8 @@ mod tests {
         for bad in ["15", "-1s", "99999999999999999999h", "100years"] {
             assert!(bad.parse::<Span>().is_err(), "{bad}");
         }
+        // A year is 365.25 days here, so the limit that the refusal names must be one that is taken.
+        let refusal = "50y".parse::<Span>().unwrap_err();
+        assert_eq!(refusal.rsplit(' ').next().unwrap().parse(), Ok(Span(LONGEST_SPAN)));
     }
 }

@@ -9,6 +9,7 @@ use bonafide_proto::{
     convert::{Invalid, parse},
     v1::{self, edge_source},
 };
+use bonafide_runtime::config::LONGEST_SPAN;
 use prost::Message;
 use reqwest::Url;
 use tonic::Status;
@@ -30,7 +31,6 @@ const MAX_EDGE_BYTES: usize = 256 << 10;
 const SHARED_ROOM: usize = 16 << 20;
 const MAX_URL_BYTES: usize = 2048;
 const MAX_ACTION_BYTES: usize = 255;
-const LONGEST_BOUND: Duration = Duration::from_hours(50 * 365 * 24);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Profile {
@@ -156,8 +156,8 @@ impl EdgeRecord {
         if self.expires_at.is_some() && self.source.is_some() {
             return refuse("only a bundle that is set by hand has a stated expiry".into());
         }
-        if self.own_bounds.iter().flatten().any(|bound| *bound > LONGEST_BOUND) {
-            return refuse("a bound is at most 50 years".into());
+        if self.own_bounds.iter().flatten().any(|bound| *bound > LONGEST_SPAN) {
+            return refuse("a bound is at most 18250d".into());
         }
         if self.bytes > MAX_EDGE_BYTES {
             return refuse("it is larger than 256 KiB".into());

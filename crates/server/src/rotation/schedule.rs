@@ -5,7 +5,7 @@ use std::time::Duration;
 use bonafide_ca::rotation::Ring;
 use bonafide_core::{Bounds, time::seconds};
 use bonafide_runtime::{
-    config::{Span, Usage},
+    config::{LONGEST_SPAN, Span, Usage},
     fill_from,
 };
 use serde::Deserialize;
@@ -16,7 +16,6 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_hours(24);
-const LONGEST: Duration = Duration::from_hours(50 * 365 * 24);
 const HINTS_OF_NOTICE: u32 = 3;
 
 /// The table `[rotation]` of the server's file.
@@ -75,10 +74,10 @@ impl Schedule {
         let audit_every = given(options.rotate_audit_every, 365 * DAY);
         let ahead = given(options.publish_ahead, (7 * DAY).min(every / 4).max(least_notice));
         let oidc_ahead = given(options.oidc_publish_ahead, DAY.min(ahead).max(least_notice));
-        let ca_ttl = given(options.ca_ttl, every.saturating_mul(3).min(LONGEST));
+        let ca_ttl = given(options.ca_ttl, every.saturating_mul(3).min(LONGEST_SPAN));
         let longest =
             [every, continuity_every, audit_every, ahead, oidc_ahead, ca_ttl].into_iter().max().unwrap_or_default();
-        require(longest <= LONGEST, "a key's lifetime, and its notice, are at most 50 years")?;
+        require(longest <= LONGEST_SPAN, "a key's lifetime, and its notice, are at most 18250d")?;
         require(continuity_every >= MIN_TTL, "--rotate-continuity-every is at least 5s")?;
         require(audit_every >= MIN_TTL, "--rotate-audit-every is at least 5s")?;
         for (flag, notice) in [("publish-ahead", ahead), ("oidc-publish-ahead", oidc_ahead)] {
