@@ -103,7 +103,6 @@ impl TryFrom<Options> for Settings {
 
     fn try_from(options: Options) -> anyhow::Result<Self> {
         let named = |flag: &str, name: &str| check_name(name).map_err(|why| Usage(format!("--{flag}: {why}")));
-        let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let max_token_seconds = options.max_token_ttl.map_or(LONGEST_TOKEN_SECONDS, |ttl| seconds(ttl.0));
         ensure!(max_token_seconds >= SHORTEST_MAXIMUM_SECONDS, Usage("--max-token-ttl is at least 10m".into()));
         let invite = join_option::parse(options.join.as_deref())?;
@@ -117,7 +116,7 @@ impl TryFrom<Options> for Settings {
         );
         Ok(Self {
             cluster: named("cluster", &required(options.cluster, "cluster")?)?,
-            name: named("name", &options.name.unwrap_or_else(host))?,
+            name: named("name", &options.name.unwrap_or_else(bonafide_runtime::host_name))?,
             invite,
             data_dir,
             socket: required(options.socket, "socket")?,

@@ -6,6 +6,7 @@ pub mod config;
 pub mod files;
 pub mod grpc;
 pub mod held;
+mod host;
 pub mod http1;
 pub mod listen;
 pub mod logs;
@@ -16,5 +17,6 @@ mod shutdown;
 pub mod strangers;
 
 pub use authority::AnyAuthority;
+pub use host::host_name;
 pub use random::random;
 pub use shutdown::Shutdown;

@@ -173,7 +173,7 @@ async fn record_settings(log: &Log, settings: &Settings) -> anyhow::Result<()> {
     let jwt_ttl = seconds(settings.jwt_ttl);
     // Who may administer is partly a matter of flags, which change with no other write.
     let started = serde_json::json!({ "version": env!("CARGO_PKG_VERSION"), "admin_ids": settings.admin_ids });
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host = bonafide_runtime::host_name();
     let write = log.write_alone(SERVER_ACTOR, move |write, state| {
         write.audit("server.start", host, started.to_string().into());
         let (meta, tokens) = (write.meta()?, ring_of(state, Purpose::Jwt)?);

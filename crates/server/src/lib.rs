@@ -214,7 +214,7 @@ fn observe(context: &Arc<Context>, observer: &Observer) {
 /// HOST:PORT at which others can probably reach a listener.
 fn reachable(listener: SocketAddr) -> String {
     if listener.ip().is_unspecified() {
-        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listener.port())
+        format!("{}:{}", bonafide_runtime::host_name(), listener.port())
     } else {
         listener.to_string()
     }

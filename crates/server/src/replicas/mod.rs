@@ -73,7 +73,7 @@ pub struct Replicas {
 
 impl Replicas {
     pub fn new(id: Arc<str>, port: u16) -> Self {
-        let name = format!("{}:{port}", rustix::system::uname().nodename().to_string_lossy());
+        let name = format!("{}:{port}", bonafide_runtime::host_name());
         Self {
             id,
             name,
