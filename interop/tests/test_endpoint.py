@@ -1,4 +1,4 @@
-"""go-spiffe's federation client and go-oidc on our federation endpoint."""
+"""go-spiffe's federation client, go-oidc and OpenSSL on our federation endpoint."""
 
 import json
 
@@ -7,8 +7,8 @@ import pytest
 from harness import pki
 from harness.bonafide import Agent, Server
 from harness.clients import Client
-from harness.federation import PARTNER, URL, Origin, keys
-from harness.sandbox import Sandbox
+from harness.federation import ENDPOINT, PARTNER, URL, Origin, edge, keys
+from harness.sandbox import Sandbox, Word, eventually
 
 
 @pytest.mark.parametrize("command", ["bundle", "bundle-tls12"])
@@ -29,6 +29,31 @@ def test_go_spiffe_fetches_the_bundle(sandbox: Sandbox, profile: str, command: s
     assert "unknown authority" in client.attempt(*fetch, other_root, *endpoint_id)["error"]
     if endpoint_id:
         assert "unexpected ID" in client.attempt(*fetch, origin.roots, origin.id("other"))["error"]
+
+
+def test_the_endpoint_takes_only_the_versions_and_ciphers_of_mozillas_intermediate_list(sandbox: Sandbox) -> None:
+    Origin(sandbox)
+
+    def shake_hands(version: str, ciphers: str) -> str:
+        offer = [version, "-cipher", f"{ciphers}:@SECLEVEL=0"]
+        return sandbox.attempt("openssl", "s_client", "-brief", "-connect", ENDPOINT, *offer).stderr
+
+    listed = [f"ECDHE-ECDSA-{cipher}" for cipher in ["AES128-GCM-SHA256", "AES256-GCM-SHA384", "CHACHA20-POLY1305"]]
+    for suite in listed:
+        assert f"Ciphersuite: {suite}" in shake_hands("-tls1_2", suite)
+    all_others = ":".join(["ALL", "eNULL", *(f"!{suite}" for suite in listed)])
+    for version, ciphers in [("-tls1", "ALL"), ("-tls1_1", "ALL"), ("-tls1_2", all_others)]:
+        assert "SSL alert number" in shake_hands(version, ciphers)
+
+
+def test_a_web_endpoint_that_is_named_only_in_its_common_name_is_refused(sandbox: Sandbox) -> None:
+    root = pki.issue(sandbox, "web-root", "p256")
+    certificate, key = pki.issue(sandbox, "127.0.0.1", "p256", root)
+    Origin(sandbox, "--federation-cert", certificate, "--federation-key", key, domain=PARTNER)
+    source: list[Word] = ["--url", URL, "--profile", "https_web", "--web-ca", root[0]]
+    ours = Server(sandbox)
+    ours.admin("federation", "add", "--trust-domain", PARTNER, "--allow", f"spiffe://{PARTNER}", *source)
+    assert "not valid for" in eventually(lambda: edge(ours, PARTNER)["last_error"], "a failed poll")
 
 
 @pytest.mark.parametrize("issuer", [URL, f"{URL}/tenants/a"])
