@@ -111,7 +111,7 @@ impl Verdict {
     }
 }
 
-/// Only [`crate::DecisionLog::enforce`] turns one into leave to go ahead, so no allowed call goes unrecorded.
+/// Only [`crate::DecisionLog::enforce`] turns one into leave to go ahead, so no high-risk call goes unrecorded.
 #[derive(Debug)]
 pub struct Decision {
     pub(crate) call: Call,
