@@ -122,6 +122,8 @@ def test_resource_manager_adds_selectors(
         f"subscription-id:{SUBSCRIPTION}",
         *("vm-name:web-1", "vm-location:westeurope", "resource-group:shop", "vm-tag:team:Shop"),
         *("network-security-group:shop:web", "virtual-network:main", "virtual-network-subnet:main:front"),
+        *("vm-name:WEB-1", "network-security-group:SHOP:Web"),
+        *("virtual-network:Main", "virtual-network-subnet:Main:Front"),
         *([f"vmss-name:{scale_set}"] if scale_set else []),
     }
     azure.tenant = OTHER

@@ -28,7 +28,7 @@ pub fn note(selector: &str, is_alias: bool) -> Option<String> {
             "only nodes have {selector}; name them by an entry whose parent is spiffe://TD/spire/server, and make that the parent"
         )),
         None if kind == "azure_imds" && name != "vm-tag" && selector != selector.to_lowercase() => {
-            Some(format!("Azure's names are in lower case here, so no node has {selector}"))
+            Some(format!("Azure may change the case of a name, so write {selector} in lower case"))
         }
         _ => None,
     }

@@ -37,7 +37,7 @@ async fn a_selector_that_cannot_match_is_pointed_out() {
         ("spire/server", "unix:uid:0", "an entry under the server names nodes"),
         ("spire/agent/x", "k8s_psat:cluster:prod", "only nodes have k8s_psat:cluster:prod"),
         ("spire/agent/x", "k8s:namespace:web", "gives no process k8s:namespace; after k8s: it knows cluster ns sa"),
-        ("spire/server", "azure_imds:resource-group:Shop", "Azure's names are in lower case here"),
+        ("spire/server", "azure_imds:resource-group:Shop", "Azure may change the case of a name"),
         ("spire/server", "azure_imds:vm-tag:Team:Shop", ""),
         ("spire/agent/x", "k8s:pod-image:web:1", ""),
         ("spire/agent/x", "plugin:any:thing", ""),

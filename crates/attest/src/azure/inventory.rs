@@ -196,6 +196,7 @@ impl Inventory {
             let tag = row.tags.iter().flatten().find(|(name, _)| name.to_lowercase() == key.to_lowercase());
             facts.extend(tag.map(|(_, value)| format!("vm-tag:{key}:{value}")));
         }
-        Ok(facts.iter().map(|fact| super::spelled(fact)).collect())
+        // Entries that were written for SPIRE have Azure's own spelling.
+        Ok(facts.into_iter().flat_map(|fact| [super::spelled(&fact), fact]).collect())
     }
 }

@@ -13,7 +13,7 @@ use crate::Joining;
 
 pub const NAME: &str = "azure_imds";
 
-/// A selector's value as nodes have it. Azure gives a resource's name in any case, and not in the same each time.
+/// A selector's value as a node always has it. Azure gives a resource's name in any case, and not in the same each time.
 pub fn spelled(value: &str) -> String {
     if value.starts_with("vm-tag:") { value.into() } else { value.to_lowercase() }
 }

@@ -85,7 +85,7 @@ impl Imports {
     }
 }
 
-/// SPIRE keeps the case of Azure's names, so its entries would lose each node that attests here.
+/// SPIRE keeps the case of Azure's names, so its entries would lose a node once Azure spells one otherwise.
 fn respelled(selectors: &[types::Selector]) -> Vec<types::Selector> {
     let mut selectors = selectors.to_vec();
     selectors.iter_mut().filter(|one| one.r#type == azure::NAME).for_each(|one| one.value = azure::spelled(&one.value));
