@@ -32,7 +32,14 @@ pub enum BundleError {
     #[error("each JWT authority needs a key ID of its own, of at most {MAX_KEY_ID_BYTES} bytes")]
     KeyId,
     #[error("an authority's key is unusable: {0}")]
-    Key(#[from] KeyError),
+    Key(KeyError),
+}
+
+// Not `#[from]`, under which a chain of errors would print the cause twice.
+impl From<KeyError> for BundleError {
+    fn from(error: KeyError) -> Self {
+        Self::Key(error)
+    }
 }
 
 /// Who takes a certificate of the bundle for a root.
