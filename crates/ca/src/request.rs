@@ -9,6 +9,7 @@ use bonafide_core::{
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, SubjectPublicKeyInfo, X509CertificationRequest};
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
+const UNCOMPRESSED_POINT: u8 = 4;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum RequestError {
@@ -38,7 +39,12 @@ impl SubjectKey {
     }
 
     fn of(spki: &SubjectPublicKeyInfo<'_>) -> Result<Self, KeyError> {
-        Ok(Self { kind: KeyKind::of(spki)?, material: spki.subject_public_key.data.to_vec() })
+        let (kind, material) = (KeyKind::of(spki)?, spki.subject_public_key.data.to_vec());
+        // aws-lc takes a point in other forms too. Each would give the key another fingerprint, and Go reads none.
+        if kind != KeyKind::Rsa && material.first() != Some(&UNCOMPRESSED_POINT) {
+            return Err(KeyError::Malformed);
+        }
+        Ok(Self { kind, material })
     }
 
     pub fn fingerprint(&self) -> Fingerprint {

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use bonafide_ca::{
     Certificate, Form, KeyType, Request, RequestError, SignError, SigningKey, SubjectKey, Svid, X509Issuer,
 };
-use bonafide_core::{Attributes, Bundle, PublicKey, Serial, Side, Stamp, X509Authority, verify_x509, x509};
-use rcgen::{CertificateParams, KeyPair, SanType};
+use bonafide_core::{
+    Attributes, Bundle, PublicKey, Serial, Side, Stamp, X509Authority, key::KeyError, verify_x509, x509,
+};
+use rcgen::{CertificateParams, KeyPair, PublicKeyData, SanType};
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
 use crate::{CLOCKS, NOW, domain, new_key, trusting};
@@ -99,5 +101,34 @@ fn a_request_names_one_id_and_at_most_256_hosts() {
         let too_many = RequestError::Names("an SVID has at most 256 DNS names".into());
         let expected = if is_good { Ok((WEB.parse().unwrap(), hosts)) } else { Err(too_many) };
         assert_eq!(Request::verify(request.der()).unwrap().names(), expected);
+    }
+}
+
+#[test]
+fn a_key_is_certified_only_as_an_uncompressed_point() {
+    struct Spelled<'a>(&'a KeyPair, Vec<u8>);
+    impl PublicKeyData for Spelled<'_> {
+        fn der_bytes(&self) -> &[u8] {
+            &self.1
+        }
+        fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+            self.0.algorithm()
+        }
+    }
+    impl rcgen::SigningKey for Spelled<'_> {
+        fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+            rcgen::SigningKey::sign(self.0, message)
+        }
+    }
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+    let outcome = |material: Vec<u8>| {
+        let request = CertificateParams::default().serialize_request(&Spelled(&key, material)).unwrap();
+        Request::verify(request.der()).err()
+    };
+    let (point, parity) = (key.der_bytes(), key.der_bytes()[64] & 1);
+    assert_eq!(outcome(point.into()), None);
+    let (compressed, hybrid) = ([&[2 + parity], &point[1..33]].concat(), [&[6 + parity], &point[1..]].concat());
+    for material in [compressed, hybrid, key.subject_public_key_info()] {
+        assert_eq!(outcome(material), Some(RequestError::Key(KeyError::Malformed)));
     }
 }
