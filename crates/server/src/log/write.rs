@@ -23,6 +23,8 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Pending {
     pub changes: Vec<Change>,
+    /// For each change, its record's bytes if the audit trail has needed them.
+    encoded: Vec<Option<Vec<u8>>>,
     /// The index of each record's latest change.
     latest: HashMap<u8, HashMap<Arc<str>, usize>>,
     similar: HashMap<Likeness, Arc<str>>,
@@ -38,6 +40,16 @@ impl Pending {
         }
         self.latest.entry(change.kind).or_default().insert(change.key.clone(), self.changes.len());
         self.changes.push(change);
+        self.encoded.push(None);
+    }
+
+    /// The changes from `start` on, as the store takes them.
+    pub fn encode_from(&mut self, start: usize) -> Vec<bonafide_store::Change> {
+        let encode = |(Change { kind, key, record }, encoded): (&Change, &mut Option<Vec<u8>>)| {
+            let value = encoded.take().or_else(|| record.as_ref().map(Record::encode));
+            bonafide_store::Change { kind: *kind, key: key.clone(), value }
+        };
+        self.changes[start..].iter().zip(&mut self.encoded[start..]).map(encode).collect()
     }
 
     /// Takes back the changes of a write that failed.
@@ -201,8 +213,18 @@ impl<'a> Write<'a> {
     /// Stores a record, and audits it whole.
     pub fn put_audited<T: Stored>(&mut self, action: &'static str, subject: impl ToString, record: T) -> Arc<T> {
         let record = self.put(record);
-        self.audit(action, subject, record.clone().into_record().encode());
+        let encoded = record.clone().into_record().encode();
+        self.pending.encoded.last_mut().into_iter().for_each(|last| *last = Some(encoded.clone()));
+        self.audit(action, subject, encoded);
         record
+    }
+
+    /// Saves hashing a batch's entries again as the tables grow.
+    pub fn expect_entries(&mut self, count: usize) {
+        self.pending.similar.reserve(count);
+        self.pending.latest.entry(Entry::KIND).or_default().reserve(count);
+        self.pending.changes.reserve(count);
+        self.audit.reserve(count);
     }
 
     /// Adds a certificate to the ledger, in the same commit as the change.

@@ -133,7 +133,7 @@ impl Writer<'_> {
                 pending.truncate(start);
                 continue;
             }
-            let changes: Vec<_> = pending.changes[start..].iter().map(encode).collect();
+            let changes = pending.encode_from(start);
             let (number, skips) = (if changes.is_empty() { last } else { revision }, revision > last + 1);
             revisions.push(Revision { number, skips, unix_millis: now.unix_millis, actor, changes, audit });
             makers.resize(pending.changes.len(), place);
@@ -173,14 +173,6 @@ impl Writer<'_> {
             }
             Err(error) => self.shared.set_store_error(Some(format!("{error:#}"))),
         }
-    }
-}
-
-fn encode(change: &Change) -> bonafide_store::Change {
-    bonafide_store::Change {
-        kind: change.kind,
-        key: change.key.clone(),
-        value: change.record.as_ref().map(Record::encode),
     }
 }
 

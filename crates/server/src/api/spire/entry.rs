@@ -99,6 +99,7 @@ impl entry_server::Entry for Api {
         check_batch(&request.entries)?;
         let wanted: Vec<_> = request.entries.into_iter().map(spire::new_entry).collect();
         let write = self.log.write(actor, |write| {
+            write.expect_entries(wanted.len());
             Ok(wanted.into_iter().map(|entry| entries::create(write, entry?)).collect::<Vec<_>>())
         });
         let mask = request.output_mask.as_ref();
