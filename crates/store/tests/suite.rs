@@ -123,6 +123,24 @@ fn a_commit_during_a_load_is_not_in_it_and_is_followed_afterwards() {
 }
 
 #[test]
+fn a_load_that_is_given_up_leaves_the_store_usable_on_its_one_connection() {
+    let database = Database::new();
+    let mut store = database.open();
+    let many: Vec<_> = (0..5000).map(|number| change(&format!("{number:04}"), Some("1"))).collect();
+    let first = commit(&mut store, START(), many.clone());
+    let refuse = |_, _: &str, _: &[u8]| {
+        if let Database::Postgres(_) = database {
+            let ours = "datname = current_database() AND application_name = 'bonafide'";
+            assert_eq!(database.sql(&format!("SELECT count(*) FROM pg_stat_activity WHERE {ours}")), [1]);
+        }
+        Err(StoreError::Damaged("as the caller sees it"))
+    };
+    assert!(matches!(store.load(refuse), Err(StoreError::Damaged("as the caller sees it"))));
+    let second = commit(&mut store, first, vec![change("0000", None)]);
+    assert_eq!(load(&mut store), (second, many[1..].into()));
+}
+
+#[test]
 fn the_last_change_to_a_record_in_a_commit_wins() {
     let database = Database::new();
     let mut store = database.open();

@@ -1,7 +1,7 @@
 //! Looking at the shared store without changing it.
 
 use super::{
-    Address, MIGRATIONS, connect,
+    Address, MIGRATIONS,
     connection::{PATIENCE, wait},
     missing_migrations, reader,
 };
@@ -12,9 +12,9 @@ use crate::{
 
 /// Hands over every record. A database without our tables is left without them.
 pub fn inspect_database(address: &Address, each: EachRecord<'_>) -> Result<Position> {
-    let connection = connect(address)?;
+    let connection = reader::connect(address)?;
     if wait(PATIENCE, missing_migrations(&connection.client))?.len() == MIGRATIONS.len() {
         return Ok(Position::default());
     }
-    reader::in_snapshot(address, |client| reader::records(client, &(0..=u8::MAX), each))
+    reader::in_snapshot(&connection.client, |client| reader::records(client, &(0..=u8::MAX), each))
 }

@@ -78,41 +78,43 @@ async fn migrate(client: &Client) -> Result<()> {
     Ok(client.batch_execute("COMMIT").await?)
 }
 
-/// A connection of its own, for one long job.
-fn connect(address: &Address) -> Result<Connection> {
-    wait(PATIENCE, Connection::open(address, String::new(), Arc::new(|_| {})))
-}
-
 impl Postgres {
     pub fn open(address: Address, notify: Notify) -> Result<Self> {
-        let Connection { client, .. } = &connect(&address)?;
-        if !wait(PATIENCE, missing_migrations(client))?.is_empty() {
-            wait(MIGRATION_PATIENCE, migrate(client))?;
+        let name = fastrand::u64(..).to_string();
+        let mut store = Self { address, notify, name, session: None, connections: 0, is_locked: false };
+        let connection = store.connect()?;
+        if !wait(PATIENCE, missing_migrations(&connection.client))?.is_empty() {
+            wait(MIGRATION_PATIENCE, migrate(&connection.client))?;
         }
-        Ok(Self {
-            address,
-            notify,
-            name: fastrand::u64(..).to_string(),
-            session: None,
-            connections: 0,
-            is_locked: false,
-        })
+        store.session = Some(store.begin_session(connection)?);
+        Ok(store)
+    }
+
+    fn connect(&self) -> Result<Connection> {
+        wait(PATIENCE, Connection::open(&self.address, self.name.clone(), self.notify.clone()))
+    }
+
+    fn begin_session(&mut self, connection: Connection) -> Result<Session> {
+        self.connections += 1;
+        let client = &connection.client;
+        let ((), statements) =
+            wait(PATIENCE, async { Ok(try_join(client.batch_execute(SETTINGS), Statements::prepare(client)).await?) })?;
+        (self.notify)(Notice::Audit);
+        Ok(Session { connection, statements })
+    }
+
+    fn run<T>(&mut self, patience: Duration, work: impl AsyncFnOnce(&Session) -> Result<T>) -> Result<T> {
+        self.in_session(|session| wait(patience, work(session)))
     }
 
     /// After any failure the connection is given up, since nobody knows what state it is in.
-    fn run<T>(&mut self, patience: Duration, work: impl AsyncFnOnce(&Session) -> Result<T>) -> Result<T> {
+    fn in_session<T>(&mut self, work: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
         // A lock does not outlive its connection.
         let session = match self.session.take().filter(|held| self.is_locked || !held.connection.client.is_closed()) {
             Some(session) => session,
-            None => wait(PATIENCE, async {
-                let connection = Connection::open(&self.address, self.name.clone(), self.notify.clone()).await?;
-                self.connections += 1;
-                connection.client.batch_execute(SETTINGS).await?;
-                (self.notify)(Notice::Audit);
-                Ok(Session { statements: Statements::prepare(&connection.client).await?, connection })
-            })?,
+            None => self.begin_session(self.connect()?)?,
         };
-        let outcome = wait(patience, work(&session));
+        let outcome = work(&session);
         self.is_locked &= outcome.is_ok();
         self.session = outcome.is_ok().then_some(session);
         outcome
@@ -206,9 +208,8 @@ impl Backend for Postgres {
     }
 
     fn load(&mut self, kinds: &[RangeInclusive<u8>], each: EachRecord<'_>) -> Result<Position> {
-        reader::in_snapshot(&self.address, |client| {
-            kinds.iter().try_for_each(|kinds| reader::records(client, kinds, each))
-        })
+        let read = |client: &Client| kinds.iter().try_for_each(|kinds| reader::records(client, kinds, each));
+        self.in_session(|session| reader::in_snapshot(session.client(), read))
     }
 
     fn record_and_read(&mut self, issued: &[LedgerRow], after: u64) -> Result<Tail> {

@@ -1,15 +1,16 @@
-//! Long reads, each on a connection of its own.
+//! Long reads. Those beside the writer each have a connection of their own.
 
 use std::{
     ops::{ControlFlow, RangeInclusive},
     pin::pin,
+    sync::Arc,
 };
 
 use futures_util::StreamExt;
 use tokio_postgres::{Client, Row, types::ToSql};
 
 use super::{
-    Address, column, connect,
+    Address, column,
     connection::{Connection, PATIENCE, wait},
     kind_and_key, position,
     statements::AUDIT_HEAD,
@@ -26,6 +27,14 @@ const AUDIT: &str = "SELECT * FROM bonafide_audit WHERE sequence > $1 ORDER BY s
 const AUDIT_BEFORE: &str = "SELECT * FROM bonafide_audit WHERE sequence > 0 AND sequence < $1 ORDER BY sequence DESC";
 const JOINS: &str = "SELECT * FROM bonafide_audit
                      WHERE sequence > $1 AND action IN ('node.attest', 'node.import') ORDER BY sequence DESC";
+
+/// A slow reader holds no lock, so the writer's limit on an idle transaction doesn't apply.
+const SNAPSHOT: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL enable_sort = off;
+                        SET LOCAL idle_in_transaction_session_timeout TO DEFAULT";
+
+pub fn connect(address: &Address) -> Result<Connection> {
+    wait(PATIENCE, Connection::open(address, String::new(), Arc::new(|_| {})))
+}
 
 /// Hands over rows as they arrive, so that neither memory nor the wait grows with their number.
 fn stream(
@@ -100,10 +109,9 @@ pub fn records(client: &Client, kinds: &RangeInclusive<u8>, each: EachRecord<'_>
 }
 
 /// Returns the position as of which `read` has seen the store.
-pub fn in_snapshot(address: &Address, read: impl FnOnce(&Client) -> Result<()>) -> Result<Position> {
-    let Connection { client, .. } = &connect(address)?;
+pub fn in_snapshot(client: &Client, read: impl FnOnce(&Client) -> Result<()>) -> Result<Position> {
     let last = wait(PATIENCE, async {
-        client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET enable_sort = off").await?;
+        client.batch_execute(SNAPSHOT).await?;
         position(&client.query_one("SELECT revision, mark FROM bonafide_log ORDER BY 1 DESC LIMIT 1", &[]).await?, 0)
     })?;
     read(client)?;
@@ -122,7 +130,7 @@ impl Reader for Address {
             stream(client, LEDGER, &everybody, |row| each(Item::Issued(ledger_row(row)?)))?;
             stream(client, AUDIT, &[&0_i64], |row| each(Item::Audit(audit_row(row)?)))
         };
-        Ok(in_snapshot(self, read)?.revision)
+        Ok(in_snapshot(&connect(self)?.client, read)?.revision)
     }
 
     fn audit(&self, after: u64, each: &mut dyn FnMut(AuditRow) -> ControlFlow<()>) -> Result<()> {
