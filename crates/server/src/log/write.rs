@@ -214,7 +214,9 @@ impl<'a> Write<'a> {
     pub fn put_audited<T: Stored>(&mut self, action: &'static str, subject: impl ToString, record: T) -> Arc<T> {
         let record = self.put(record);
         let encoded = record.clone().into_record().encode();
-        self.pending.encoded.last_mut().into_iter().for_each(|last| *last = Some(encoded.clone()));
+        if let Some(last) = self.pending.encoded.last_mut() {
+            *last = Some(encoded.clone());
+        }
         self.audit(action, subject, encoded);
         record
     }
