@@ -42,9 +42,18 @@ impl From<tokio_postgres::Error> for StoreError {
 }
 
 pub fn wait<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let _for_timers = DRIVER.as_ref().map_err(|error| StoreError::Postgres(error.to_string()))?.enter();
+    block_on(within(patience, work))
+}
+
+/// Timers and tasks that `work` starts run on the connections' thread.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let _entered = DRIVER.as_ref().map_err(|error| StoreError::Postgres(error.to_string()))?.enter();
     // The caller may be a task of another runtime, whose budget nobody would refill.
-    let in_time = pollster::block_on(tokio::task::unconstrained(tokio::time::timeout(patience, work)));
+    pollster::block_on(tokio::task::unconstrained(work))
+}
+
+pub async fn within<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let in_time = tokio::time::timeout(patience, work).await;
     in_time.map_err(|_| StoreError::Postgres(format!("no answer within {} seconds", patience.as_secs())))?
 }
 

@@ -4,6 +4,7 @@ mod address;
 mod connection;
 pub mod inspect;
 mod reader;
+mod rows;
 mod statements;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};

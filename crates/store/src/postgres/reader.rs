@@ -2,17 +2,16 @@
 
 use std::{
     ops::{ControlFlow, RangeInclusive},
-    pin::pin,
     sync::Arc,
 };
 
-use futures_util::StreamExt;
 use tokio_postgres::{Client, Row, types::ToSql};
 
 use super::{
     Address, column,
     connection::{Connection, PATIENCE, wait},
     kind_and_key, position,
+    rows::stream,
     statements::AUDIT_HEAD,
 };
 use crate::{
@@ -34,25 +33,6 @@ const SNAPSHOT: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOC
 
 pub fn connect(address: &Address) -> Result<Connection> {
     wait(PATIENCE, Connection::open(address, String::new(), Arc::new(|_| {})))
-}
-
-/// Hands over rows as they arrive, so that neither memory nor the wait grows with their number.
-fn stream(
-    client: &Client,
-    sql: &str,
-    parameters: &[&(dyn ToSql + Sync)],
-    mut each: impl FnMut(&Row) -> Result<ControlFlow<()>>,
-) -> Result<()> {
-    let rows = wait(4 * PATIENCE, async { Ok(client.query_raw(sql, parameters.iter().copied()).await?) })?;
-    let mut batches = pin!(rows.ready_chunks(1024));
-    while let Some(batch) = wait(4 * PATIENCE, async { Ok(batches.next().await) })? {
-        for row in batch {
-            if each(&row?)?.is_break() {
-                return Ok(());
-            }
-        }
-    }
-    Ok(())
 }
 
 fn ledger_row(row: &Row) -> Result<LedgerRow> {
