@@ -64,7 +64,10 @@ impl Store {
         let kinds: Vec<RangeInclusive<u8>> = runs.filter_map(|run| Some(*run.first()?..=*run.last()?)).collect();
         let mut outcome = Ok(());
         let position = self.0.load(&kinds, &mut |kind, key, value| {
-            outcome = each(kind, key, value);
+            // A break ends only one run of kinds.
+            if outcome.is_ok() {
+                outcome = each(kind, key, value);
+            }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
         outcome.map(|()| position)

@@ -141,6 +141,40 @@ fn a_load_that_is_given_up_leaves_the_store_usable_on_its_one_connection() {
 }
 
 #[test]
+fn a_callers_error_ends_a_load_that_leaves_kinds_out() {
+    let database = Database::new();
+    let mut store = database.open();
+    commit(&mut store, START(), [1, 2, 3].map(|kind| Change { kind, ..change("a", Some("1")) }).into());
+    let mut seen = Vec::new();
+    let outcome = store.load_except(&[2], |kind, _, _| {
+        seen.push(kind);
+        if kind == 1 { Err(StoreError::Changed) } else { Ok(()) }
+    });
+    assert!(matches!(outcome, Err(StoreError::Changed)));
+    assert_eq!(seen, [1]);
+}
+
+#[test]
+fn a_load_that_loses_its_connection_fails_and_the_next_one_is_whole() {
+    let database = Database::new();
+    let mut store = database.open();
+    // More than the sockets' buffers hold.
+    let value = "x".repeat(64 << 10);
+    let many: Vec<_> = (0..500).map(|number| change(&format!("{number:03}"), Some(&value))).collect();
+    let position = commit(&mut store, START(), many.clone());
+    if let Database::Postgres(_) = database {
+        let end = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+                   WHERE datname = current_database() AND application_name = 'bonafide'";
+        let outcome = store.load(|_, key, _| {
+            assert!(key != "000" || database.sql(end) == [1]);
+            Ok::<_, StoreError>(())
+        });
+        assert!(matches!(outcome, Err(StoreError::Postgres(_))), "{outcome:?}");
+    }
+    assert!(load(&mut store) == (position, many));
+}
+
+#[test]
 fn the_last_change_to_a_record_in_a_commit_wins() {
     let database = Database::new();
     let mut store = database.open();
