@@ -66,7 +66,8 @@ pub async fn ask(channel: anyhow::Result<Channel>, is_remote: bool, checkup: &mu
 fn store(status: &ServerStatus, checkup: &mut Checkup) {
     let (age, bound) = (status.store_age_ms, status.bounds.unwrap_or_default().revocation_bound_ms);
     if !status.store_error.is_empty() {
-        let advice = "Bring the database back, or free its disk. The server then recovers by itself.";
+        let advice = "If the store has gone back to an older copy, restart the server. Otherwise bring the database \
+                      back, or free its disk, and the server recovers by itself.";
         checkup.fail("store", format!("the server has lost its store: {}", status.store_error), advice);
     } else if age >= bound {
         let advice = "The store hangs, or the keys can't sign. The server's /ready and its log say which.";

@@ -195,7 +195,7 @@ impl Keeper {
         let found = self.found.take();
         // This removes a draft that a crash has left, and shows that the file can be replaced.
         let (draft, file) = Draft::create(&self.path)?;
-        let mirror = mirror_of(store, state)?;
+        let mirror = mirror_of(store, state).context("can't read the store")?;
         let journal = match found.and_then(|found| resume(&self.path, &found, &mirror)) {
             Some(journal) => journal,
             None => {

@@ -30,7 +30,9 @@ pub(super) struct Writer<'a> {
 }
 
 pub(super) fn store_failed() -> Status {
-    Status::unavailable("the server's store takes no writes; `bonafide status` and its log have the cause")
+    Status::unavailable(
+        "the server's store takes no writes; its log has the cause, as does `bonafide status` if it runs",
+    )
 }
 
 impl Writer<'_> {

@@ -124,7 +124,8 @@ pub async fn open(settings: &Settings) -> anyhow::Result<Opened> {
     let beside_the_store = tokio::task::spawn_blocking(move || recovery::read_journal(&journal));
     let store = connect(settings, notices.clone())?;
     let ledger = store.ledger_reader();
-    let log = Log::open(store, State::new(settings.domain.clone(), settings.bounds))?;
+    let log = Log::open(store, State::new(settings.domain.clone(), settings.bounds))
+        .with_context(|| format!("can't read the store {}", name(settings)))?;
     check_domain(settings, &log.state())?;
     recovery::start(&log, &settings.journal, beside_the_store.await?).await?;
     if settings.store.is_some() && embedded(settings).exists() && !superseded.exists() {
