@@ -29,9 +29,9 @@ class Plant:
 PLANTS = {
     # An entry is acknowledged and served, and never stored.
     "durable": Plant(
-        "crates/server/src/log/writer.rs",
-        "pending.changes[start..].iter().map(encode)",
-        "pending.changes[start..].iter().filter(|one| !(LIVE && matches!(&one.record, "
+        "crates/server/src/log/write.rs",
+        ".map(encode)",
+        ".filter(|(one, _)| !(LIVE && matches!(&one.record, "
         'Some(Record::Entry(entry)) if entry.spiffe_id.as_str().contains("/item/")))).map(encode)',
     ),
     # A token is not spent.
