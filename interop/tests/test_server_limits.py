@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import socket
 import sqlite3
 import ssl
 import time
@@ -384,18 +385,21 @@ def test_a_line_of_an_export_is_read_up_to_64_mib(server: Server) -> None:
 
 @pytest.mark.slow("thousands of calls")
 def test_a_stranger_that_reads_no_refusals_is_closed(server: Server) -> None:
-    # This network namespace's own setting, so that the kernel takes few of them.
-    Path("/proc/sys/net/ipv4/tcp_wmem").write_text("4096 4096 4096")
     method = f"{ENTRIES}/CountEntries"
     head = fields("POST", method) | GRPC
     with api(server, any_server("h2"), Grpc(method, 0)) as clients:
         context = clients.listener.tls
         assert context
-        reader, deaf = (Http2(clients.enter_context(context.wrap_socket(clients.silent()))) for _ in range(2))
+        ordinary = socket.create_connection(("127.0.0.1", port_of(server.address)), PATIENCE)
+        reader = Http2(clients.enter_context(context.wrap_socket(ordinary)))
         for _ in range(4):
             streams = [reader.open(head) for _ in range(256)]
             for stream in streams:
                 reader.head(stream)
+
+        # This network namespace's own setting, so that the kernel takes few of them. It would block the bursts too.
+        Path("/proc/sys/net/ipv4/tcp_wmem").write_text("4096 4096 4096")
+        deaf = Http2(clients.enter_context(context.wrap_socket(clients.silent())))
 
         def flood() -> None:
             for _ in range(2000):
