@@ -77,7 +77,7 @@ class Replicas:
         env: Mapping[str, Word] | None = None,
         first_port: int = 8081,
     ) -> None:
-        self.sandbox, self._env = postgres.sandbox, env
+        self.sandbox, self._postgres, self._env = postgres.sandbox, postgres, env
         self.kek = self.sandbox.write("shared.kek", f"bonafide-kek-1:{secrets.token_hex(32)}\n")
         self.kek.chmod(0o600)
         self._flags = ("--kek-file", self.kek, *flags)
@@ -100,6 +100,18 @@ class Replicas:
         """It knows the given replicas, or all. Its entries are made through the first of them."""
         chosen = numbers or range(len(self.servers))
         return Agent(self.servers[chosen[0]], name, address=",".join(self.addresses[number] for number in chosen))
+
+    def lag(self, number: int) -> None:
+        """Holds a replica's link between its commits. Amid one, the others would wait until it lost its connection."""
+
+        def hold_unless_locked() -> bool:
+            self.links[number].hold()
+            if self._postgres.sql("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == "0":
+                return True
+            self.links[number].mend()
+            return False
+
+        eventually(hold_unless_locked, "a moment at which nobody has the log's lock")
 
     @staticmethod
     def up(server: Server) -> int:

@@ -92,7 +92,7 @@ def test_a_lagging_replica_stores_no_first_key_under_a_replaced_key_encryption_k
     new = sandbox.write("new.kek", f"bonafide-kek-1:{secrets.token_hex(32)}\n")
     new.chmod(0o600)
     with Replicas(postgres, *front.flags, count=1) as replicas:
-        replicas.links[0].hold()
+        replicas.lag(0)
         admin = {"BONAFIDE_SERVER": f"unix://{replicas.servers[0].socket}"}
         setting = sandbox.start("rule", binary(), "credentials", "rule", "set", "r", "--role", "r", *RULE, env=admin)
         flags: list[Word] = ["--store", postgres.url, "--kek-file", new]

@@ -157,7 +157,7 @@ def test_a_revocation_holds_against_a_credential_from_a_lagging_replica(postgres
         assert not refusal(current, "before", token(lagging, "before"))
         token(current, "own")
 
-        replicas.links[1].hold()
+        replicas.lag(1)
         replicas.servers[0].admin("revoke", "id", web, "--reissue")
         signed_since = token(lagging, "after")
         eventually(lambda: "revoked" in refusal(current, "after", signed_since), "the refusal")

@@ -63,7 +63,7 @@ def test_a_lagging_replica_judges_a_write_by_the_store(admins: Admins) -> None:
     first, second, link = admins.first, admins.second, admins.replicas.links[1]
 
     def before_it_hears_of(change: list[str], name: str) -> CompletedProcess[str]:
-        link.hold()
+        admins.replicas.lag(1)
         first.admin(*change)
         with ThreadPoolExecutor(1) as pool:
             write = pool.submit(admins.attempt, second, name, *admins.create(f"by-{name}"))

@@ -226,7 +226,7 @@ def test_an_emergency_reaches_every_replica_and_a_lagging_one_brings_no_key_back
         emergency(second, "x509")
         assert all(serves_only_the_present_root(first, client) for client in clients)
 
-        replicas.links[1 - holder].hold()
+        replicas.lag(1 - holder)
         first.admin("rotate", "jwt", "--emergency", "--skip-prompt")
         signed_since = token(lagging, "after")
         eventually(lambda: "current key" in refusal(current, "after", signed_since), "the refusal")
