@@ -17,6 +17,8 @@ const LEDGER: &str = "SELECT * FROM ledger WHERE expires_at > ?";
 const AUDIT: &str = "SELECT * FROM audit WHERE sequence > ? ORDER BY sequence";
 const AUDIT_BEFORE: &str = "SELECT * FROM audit WHERE sequence > 0 AND sequence < ? ORDER BY sequence DESC";
 const JOINS: &str = "SELECT * FROM audit WHERE action IN ('node.attest', 'node.import') ORDER BY sequence DESC";
+/// A reader passes each page once. With SQLite's default, malloc would keep 2 MB for each thread that has ever read.
+const CACHED_PAGES: u32 = 16;
 
 fn stream(
     connection: &Connection,
@@ -68,7 +70,9 @@ pub struct File(pub PathBuf);
 
 impl File {
     fn open(&self) -> Result<Connection> {
-        Ok(Connection::open_with_flags(&self.0, OpenFlags::SQLITE_OPEN_READ_ONLY)?)
+        let connection = Connection::open_with_flags(&self.0, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        connection.pragma_update(None, "cache_size", CACHED_PAGES)?;
+        Ok(connection)
     }
 }
 
