@@ -264,6 +264,47 @@ async fn an_export_verifies_offline_across_rotations_and_no_change_to_it_does() 
 }
 
 #[tokio::test]
+async fn a_follower_goes_on_after_a_restart_and_is_told_of_a_restore() {
+    let mut server = Server::start("a.test", "").await;
+    let backup = server.dir().join("backup");
+    server.admin("backup").arg(&backup).ok().await;
+    server.create_entry("/lost", "/node", "").await;
+    let follower = server.admin("audit --follow --action entry").spawn();
+    follower.wait_for_log("a.test/lost").await;
+    server.create_entry("/streamed", "/node", "").await;
+    follower.wait_for_log("a.test/streamed").await;
+    server.kill();
+    assert_eq!(follower.exited().await, 1);
+    let logs = follower.logs();
+    let place = logs.split_once("go on with --after ").unwrap().1.split_once(": ").unwrap().0;
+    let sequence: u64 = place.split_once(':').unwrap().0.parse().unwrap();
+
+    server.restart().await;
+    server.create_entry("/next", "/node", "").await;
+    for more in ["", "--since 1h"] {
+        let filter = format!("--after {place} --action entry {more}");
+        assert_eq!(column(&server, &filter, "subject").await, json!(["spiffe://a.test/next"]));
+    }
+    let replaced = "or has another in its place";
+    server.admin("audit --follow --after 1000").run().await.fails(1, replaced);
+    server.admin("audit --after 1:zz").run().await.fails(2, "SEQUENCE:HASH");
+
+    server.kill();
+    fs::remove_dir_all(server.data_dir().join("store")).unwrap();
+    bonafide("restore --data-dir").arg(server.data_dir()).arg(&backup).ok().await;
+    server.restart().await;
+    for path in ["/a", "/b", "/c", "/d"] {
+        server.create_entry(path, "/node", "").await;
+    }
+    assert!(!records(&server, &format!("--after {sequence}")).await.is_empty());
+    for more in ["", "--since 1h", "--follow"] {
+        let ran = server.admin(format!("audit --after {place} {more}")).run().await;
+        ran.fails(1, replaced);
+        assert!(ran.stdout.is_empty() && !ran.stderr.contains("go on with"));
+    }
+}
+
+#[tokio::test]
 async fn a_restore_says_that_records_were_lost() {
     let mut server = Server::start("a.test", "").await;
     let backup = server.dir().join("backup");

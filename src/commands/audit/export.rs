@@ -72,10 +72,9 @@ impl Remote {
             "the trail ends at record {last}, before the one given to --after"
         );
         let request = v1::ReadAuditRequest {
-            filter: None,
             after: after.map_or(start.sequence, |after| after - 1),
-            follow: false,
             raw: true,
+            ..Default::default()
         };
         let pages = audit.read_audit(request).await?.into_inner();
         let mut remote = Self { start, last, pages, page: Vec::new().into_iter() };

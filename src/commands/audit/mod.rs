@@ -8,14 +8,13 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::Context;
 use bonafide_core::{SpiffeId, time::millis};
 use bonafide_proto::{
     channel::Channel,
     v1::{self, audit_client::AuditClient},
 };
 use bonafide_runtime::config::Span;
-use bonafide_server::checkpoint::{Checkpoint, Opened};
+use bonafide_server::checkpoint::{Checkpoint, Opened, Point};
 use serde_json::{Value, json};
 
 use super::admin::{ServerArgs, client};
@@ -88,12 +87,17 @@ struct List {
     /// Show the newest N records that match [default: 50, or all with --since or --after]
     #[arg(long, value_name = "N", conflicts_with = "after", value_parser = clap::value_parser!(u32).range(..=100_000))]
     last: Option<u32>,
-    /// Show every record after this one that matches. 0 begins at the first
-    #[arg(long, value_name = "SEQUENCE")]
-    after: Option<u64>,
+    /// Show every record after this one that matches. 0 begins at the first. With its hash, fail if a restore replaced it
+    #[arg(long, value_name = "SEQUENCE[:HASH]", value_parser = place)]
+    after: Option<Point>,
     /// Go on to show records as they are written
     #[arg(long, short = 'f')]
     follow: bool,
+}
+
+fn place(text: &str) -> Result<Point, &'static str> {
+    let point = text.parse().map(|sequence| Point { sequence, hash: Vec::new() }).or_else(|_| text.parse());
+    point.map_err(|_| "it is a record's number, or SEQUENCE:HASH")
 }
 
 fn unix_millis(text: &str) -> Result<i64, &'static str> {
@@ -194,8 +198,9 @@ async fn show(mut audit: Client, list: List, format: Format) -> anyhow::Result<(
         until_unix_millis: period.until.unwrap_or(0),
         contains: String::new(),
     });
-    let mut reached = after.unwrap_or(0);
-    if let Some(last) = last.or((after.is_none() && period.since.is_none()).then_some(50)) {
+    let last = last.or((after.is_none() && period.since.is_none()).then_some(50));
+    let mut reached = after.unwrap_or_default();
+    if let Some(last) = last {
         let (mut newest_first, mut before) = (Vec::new(), 0);
         loop {
             let page_size = last.saturating_sub(newest_first.len() as u32).max(1);
@@ -203,7 +208,9 @@ async fn show(mut audit: Client, list: List, format: Format) -> anyhow::Result<(
                 .list_audit(v1::ListAuditRequest { filter: filter.clone(), before, page_size })
                 .await?
                 .into_inner();
-            reached = if before == 0 { page.newest } else { reached };
+            if before == 0 {
+                reached = Point { sequence: page.newest, hash: page.newest_hash };
+            }
             newest_first.extend(page.records);
             before = page.next_before;
             if before == 0 || newest_first.len() >= last as usize {
@@ -215,13 +222,20 @@ async fn show(mut audit: Client, list: List, format: Format) -> anyhow::Result<(
             return Ok(());
         }
     }
-    let request = v1::ReadAuditRequest { filter, after: reached, follow, raw: false };
+    let Point { sequence: after, hash: after_hash } = reached.clone();
+    let request = v1::ReadAuditRequest { filter, after, after_hash, follow, raw: false };
     let mut pages = audit.read_audit(request).await?.into_inner();
     loop {
-        let page = pages.message().await.map_err(|status| anyhow::anyhow!("{}", status.message()));
-        let Some(page) = page.with_context(|| format!("go on with --after {reached}"))? else { return Ok(()) };
+        let mut page = match pages.message().await {
+            Ok(Some(page)) => page,
+            Ok(None) => return Ok(()),
+            Err(status) if status.code() == tonic::Code::FailedPrecondition => anyhow::bail!("{}", status.message()),
+            Err(status) => {
+                anyhow::bail!("go on with --after {}: {}", reached.to_string().trim_end_matches(':'), status.message())
+            }
+        };
         print(page.records.iter(), format)?;
-        reached = page.records.last().map_or(reached, |record| record.sequence);
+        reached = page.records.pop().map_or(reached, |last| Point { sequence: last.sequence, hash: last.hash });
     }
 }
 

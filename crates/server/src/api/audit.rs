@@ -6,7 +6,10 @@ use bonafide_proto::v1::{self, audit_server::Audit};
 use tonic::{Request, Status};
 
 use super::{Api, Replies, Reply, reply};
-use crate::{access::Caller, audit::Filter};
+use crate::{
+    access::Caller,
+    audit::{Filter, checkpoint::Point},
+};
 
 /// A follower of a busy trail gets pages, and not a read for each commit.
 const FOLLOW_SPACING: Duration = Duration::from_millis(100);
@@ -23,7 +26,8 @@ impl Audit for Api {
         let (context, caller) = (self.0.clone(), Caller::of(&request)?.clone());
         let busy = |_| Status::resource_exhausted("too many readers are following the audit trail");
         let place = self.trail.streams.clone().try_acquire_owned().map_err(busy)?;
-        let v1::ReadAuditRequest { filter, mut after, follow, raw } = request.into_inner();
+        let v1::ReadAuditRequest { filter, after, after_hash, follow, raw } = request.into_inner();
+        let mut after = Point { sequence: after, hash: after_hash };
         let (filter, mut appended) = (Filter(filter.unwrap_or_default()), self.ledger.audit_appended());
         let pages: Self::ReadAuditStream = Box::pin(async_stream::try_stream! {
             let _held_with_the_stream = place;

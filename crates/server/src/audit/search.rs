@@ -3,10 +3,10 @@
 use std::ops::ControlFlow;
 
 use bonafide_proto::v1;
-use bonafide_store::{AuditRow, LedgerReader};
+use bonafide_store::{AuditHead, AuditRow, LedgerReader};
 use tonic::Status;
 
-use super::detail;
+use super::{checkpoint::Point, detail};
 use crate::Context;
 
 /// One read looks at no more records than this, whatever it finds.
@@ -44,7 +44,7 @@ struct Page {
     bytes: usize,
     searched: usize,
     /// The last record that was looked at.
-    reached: Option<u64>,
+    reached: Option<Point>,
 }
 
 impl Page {
@@ -52,12 +52,19 @@ impl Page {
         Self { filter, size, is_raw, records: Vec::new(), bytes: 0, searched: 0, reached: None }
     }
 
+    fn last_seen(&self) -> Option<u64> {
+        self.reached.as_ref().map(|reached| reached.sequence)
+    }
+
     fn is_full(&self) -> bool {
         self.records.len() >= self.size || self.bytes >= MAX_PAGE_BYTES || self.searched >= MAX_SEARCHED
     }
 
     fn offer(&mut self, row: AuditRow) -> ControlFlow<()> {
-        (self.searched, self.reached) = (self.searched + 1, Some(row.sequence));
+        self.searched += 1;
+        let reached = self.reached.get_or_insert_default();
+        reached.sequence = row.sequence;
+        reached.hash.clone_from(&row.hash);
         if self.filter.selects(&row) {
             let detail_text = if self.is_raw { String::new() } else { detail::text(&row.action, &row.detail) };
             let AuditRow { sequence, revision, unix_millis, actor, action, subject, detail, hash, .. } = row;
@@ -76,38 +83,52 @@ impl Context {
         let mut page = Page::new(Filter(request.filter.unwrap_or_default()), size.min(MAX_PAGE_RECORDS), false);
         let (before, since, timeline) = (request.before, page.filter.0.since_unix_millis, self.trail.timeline.clone());
         let read = move |reader: &LedgerReader| {
-            let newest = reader.audit_head()?.sequence;
+            let AuditHead { sequence: newest, hash: newest_hash } = reader.audit_head()?;
             let older = if since > 0 { timeline.older_through(reader, since)? } else { 0 };
             let offer = |row: AuditRow| if row.sequence > older { page.offer(row) } else { ControlFlow::Break(()) };
             reader.audit_before(if before == 0 { newest.saturating_add(1) } else { before }, offer)?;
-            let next_before = page.reached.filter(|reached| page.is_full() && *reached > 1).unwrap_or(0);
-            Ok(v1::AuditPage { records: page.records, next_before, newest })
+            let next_before = page.last_seen().filter(|reached| page.is_full() && *reached > 1).unwrap_or(0);
+            Ok(v1::AuditPage { records: page.records, next_before, newest, newest_hash })
         };
         self.read_beside_writer(read).await
     }
 
-    /// The next records after `after`, which it moves on. True if there may be more already.
+    /// The next records after `after`, which it moves on. Its hash may be empty. True if there may be more already.
     pub async fn audit_after(
         &self,
-        after: &mut u64,
+        after: &mut Point,
         filter: Filter,
         is_raw: bool,
     ) -> Result<(Vec<v1::AuditRecord>, bool), Status> {
-        let (start, mut page) = (*after, Page::new(filter, MAX_PAGE_RECORDS, is_raw));
+        let (Point { sequence, hash }, mut page) = (after.clone(), Page::new(filter, MAX_PAGE_RECORDS, is_raw));
         let (since, timeline) = (page.filter.0.since_unix_millis, self.trail.timeline.clone());
         let read = move |reader: &LedgerReader| {
-            let start = if since > 0 { start.max(timeline.older_through(reader, since)?) } else { start };
-            reader.audit(start, |row| {
+            let may_skip = since > 0 && hash.is_empty();
+            let start = if may_skip { sequence.max(timeline.older_through(reader, since)?) } else { sequence };
+            // A restored store uses its numbers again, so the read begins with the record that the caller has had.
+            let mut leads_on = sequence == 0;
+            reader.audit(start.saturating_sub(1), |row| {
+                leads_on = row.sequence != sequence || hash.is_empty() || row.hash == hash;
+                if row.sequence == start {
+                    return if leads_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+                }
                 if since > 0 {
-                    timeline.note(page.reached.unwrap_or(start), &row);
+                    timeline.note(page.last_seen().unwrap_or(start), &row);
                 }
                 page.offer(row)
             })?;
-            Ok(page)
+            Ok(leads_on.then_some(page))
         };
-        let page = self.read_beside_writer(read).await?;
+        let page = self.read_beside_writer(read).await?.ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "the trail ends before record {sequence}, or has another in its place. If the store was restored, \
+                 `bonafide audit --action store.recover` shows from where its records are new"
+            ))
+        })?;
         let has_more = page.is_full();
-        *after = page.reached.unwrap_or(start);
+        if let Some(reached) = page.reached {
+            *after = reached;
+        }
         Ok((page.records, has_more))
     }
 }
