@@ -223,7 +223,7 @@ fn elapsed(micros: u64) -> String {
 }
 
 fn until(revocation: &RevocationInfo) -> String {
-    if revocation.blocking { "lifted".into() } else { moment(revocation.carried_until) }
+    if revocation.blocking { "somebody lifts it".into() } else { moment(revocation.carried_until) }
 }
 
 fn describe(revocation: &RevocationInfo) -> String {

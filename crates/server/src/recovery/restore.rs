@@ -67,7 +67,8 @@ fn fill(store: &mut Store, file: &Path) -> anyhow::Result<()> {
     })?;
     ensure!(
         position.revision == 0 || is_unfinished,
-        "the store is not empty, and a restore overwrites nothing. Restore into a new directory or database"
+        "the store is not empty, and a restore overwrites nothing. Move `store` in the data directory aside, \
+         or name an empty database"
     );
     let value = Some(Arc::new(Lineage::unfinished()).into_record().encode());
     Ok(store.restore(
