@@ -69,8 +69,8 @@ impl Store {
                 outcome = each(kind, key, value);
             }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        outcome.map(|()| position)
+        });
+        outcome.and_then(|()| Ok(position?))
     }
 
     pub fn follow(&mut self, after: Position) -> Result<Followed> {
