@@ -19,7 +19,7 @@ from harness.bonafide import DOMAIN, Agent, Server, binary
 from harness.clients import Client
 from harness.key_managers import Moto, SoftHsm, Vault
 from harness.kubernetes import Cluster
-from harness.postgres import Postgres
+from harness.postgres import PORT, Postgres
 from harness.relay import Relay
 from harness.sandbox import Sandbox, Word, eventually
 
@@ -207,6 +207,31 @@ def test_signing_keys_live_and_die_in_the_token(sandbox: Sandbox, key_type: str)
     chain = json.loads(workload(agent, "svid", "fetch", "x509", "--output", "json").stdout)["svids"][0]["chain"]
     assert pki.verify_strictly(sandbox, server.admin("bundle", "show"), chain)
     assert server.process.stop() == 0
+
+
+@pytest.mark.slow("needs PostgreSQL")
+def test_a_key_stays_in_the_token_when_only_the_answer_to_its_commit_is_lost(sandbox: Sandbox) -> None:
+    hsm, postgres, link = SoftHsm(sandbox), Postgres(sandbox), Relay(PORT)
+    store, kek = postgres.url.replace(str(PORT), str(link.port)), KeyFiles(sandbox).new_wrapper("kek")
+    server = Server(sandbox, "--store", store, *naming(kek), *hsm.flags, "--signing-keys", "pkcs11", env=hsm.env)
+    postgres.sql("""
+        CREATE TABLE go ();
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.05); END LOOP; RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON bonafide_audit INITIALLY DEFERRED
+            FOR EACH ROW WHEN (NEW.action LIKE 'rotation.%') EXECUTE FUNCTION hold()
+    """)
+    admin = {"BONAFIDE_SERVER": f"unix://{server.socket}"}
+    rotation = sandbox.start("rotate", binary(), "rotate", "x509", "--emergency", "--skip-prompt", env=admin)
+    eventually(lambda: postgres.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"), "the commit")
+    link.cut()
+    assert rotation.wait() == 1
+    postgres.sql("INSERT INTO go DEFAULT VALUES")
+    link.mend()
+
+    eventually(lambda: [key for key in private_keys(hsm) if "x509" in key] == ["x509/2"], "the new key to take over")
+    agent = Agent(server)
+    assert_sdk_accepts(agent, agent.register("web", ROOT))
 
 
 def test_a_rotation_moves_a_sealed_key_into_the_token(sandbox: Sandbox) -> None:

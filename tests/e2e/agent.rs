@@ -251,6 +251,22 @@ async fn a_hung_server_delays_no_cached_token() {
 }
 
 #[tokio::test]
+async fn a_token_whose_refresh_hangs_is_served_meanwhile() {
+    let server = server("--jwt-ttl 12s").await;
+    let agent = server.agent("/node").await;
+    let (token, fetched) = (agent.fetch_jwt("api").await.unwrap(), clock::now().unix());
+    server.pause().await;
+    // It is due after a third of its lifetime. A call that waited for the refresh would fail, or outlast the token.
+    let is_past_due = async || {
+        assert_eq!(agent.fetch_jwt("api").await.unwrap(), token);
+        clock::now().unix() >= fetched + 6
+    };
+    eventually("its refresh is overdue", is_past_due).await;
+    server.resume();
+    eventually("the refresh ends", async || agent.fetch_jwt("api").await.is_ok_and(|new| new != token)).await;
+}
+
+#[tokio::test]
 async fn trust_goes_stale_and_expires_behind_a_silent_link_and_recovers() {
     let server = server("--revocation-bound 2s --max-stale 6s").await;
     let (agent, relay) = server.relayed_agent("/node").await;

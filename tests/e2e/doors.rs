@@ -68,4 +68,13 @@ async fn every_door_decides_alike() {
             assert_eq!(receiver.verdict(shown, path).await, expected, "{case}, through the {}", receiver.name);
         }
     }
+
+    assert_eq!(world.agent.terminate().await, 0);
+    let of_agent = [world.agent.logs(), std::fs::read_to_string(world.log_path()).unwrap()].concat();
+    for logs in receivers.iter().map(Receiver::logs).chain([of_agent]) {
+        assert!(logs.contains("wrong_audience"));
+        for token in [&worker.token_for_another_audience, &stranger.token, &outsider.token, &leaked.token] {
+            assert!(token.split('.').skip(1).all(|part| !logs.contains(part)));
+        }
+    }
 }

@@ -63,6 +63,22 @@ fn lookalike(sibling: &Ca, id: &str, key: &PrivateKey, serial: Option<Serial>) -
 }
 
 #[tokio::test]
+async fn no_svid_outlives_a_ca_further_up() {
+    for is_root_short in [true, false] {
+        let (directory, [mut root, mut middle]) = (temp_dir(), ["Root", "Middle"].map(ca_params));
+        let short = if is_root_short { &mut root } else { &mut middle };
+        short.not_after = (std::time::SystemTime::now() + std::time::Duration::from_hours(5)).into();
+        let ends = short.not_after.unix_timestamp();
+        let root = CertifiedIssuer::self_signed(root, new_key()).unwrap();
+        let middle = under(&root, middle);
+        let flags = upstream(directory.path(), &[&under(&middle, ca_params("Issuing")), &middle, &root]);
+        let server = Server::start("a.test", flags).await;
+        let agent = app_on(&server, "--x509-ttl 20h").await;
+        assert_eq!(x509::Leaf::parse(&chain_of(&agent, &server.id("/app")).await[0]).unwrap().not_after, ends);
+    }
+}
+
+#[tokio::test]
 async fn the_companys_root_stays_the_root_and_its_other_holders_issue_nothing_here() {
     let (directory, root) = (temp_dir(), new_root("Company root"));
     // It has no URI name, may sign more than certificates, and ends before an SVID would.

@@ -28,14 +28,14 @@ pub struct Receiver {
     address: SocketAddr,
     log: PathBuf,
     server_check: Arc<ServerVerifier>,
-    _proxy: Option<(Process, Port)>,
+    proxy: Option<(Process, Port)>,
 }
 
 impl Receiver {
     async fn new(name: &'static str, address: SocketAddr, world: &World) -> Self {
         let trust = live_trust(&world.agent).await.trust_source();
         let server_check = ServerVerifier::new(trust, Authorizer::id(RECEIVER.parse().unwrap()));
-        Self { name, address, log: world.server.dir().join(name), server_check, _proxy: None }
+        Self { name, address, log: world.server.dir().join(name), server_check, proxy: None }
     }
 
     pub async fn library(world: &World) -> Self {
@@ -84,7 +84,7 @@ impl Receiver {
         let process =
             world.agent.workload("proxy --config").arg(write_file(&world.server, "proxy.toml", config)).spawn();
         process.wait_for_log("the proxy is ready").await;
-        Self { _proxy: Some((process, port)), ..receiver }
+        Self { proxy: Some((process, port)), ..receiver }
     }
 
     /// The HTTP status, unless the handshake was refused; and the reason that was logged.
@@ -97,6 +97,12 @@ impl Receiver {
         let answer = (!head.0.is_empty()).then(|| head.verdict());
         assert!(answer.as_ref().is_none_or(|answer| answer.1 == reason), "{answer:?} and {logged}");
         (answer.map(|answer| answer.0), reason)
+    }
+
+    /// Its decisions, and what the proxy has said besides.
+    pub fn logs(&self) -> String {
+        let own = self.proxy.iter().map(|(process, _)| process.logs());
+        own.chain([std::fs::read_to_string(&self.log).unwrap()]).collect()
     }
 
     async fn get(&self, shown: Shown<'_>, path: &str) -> Head {

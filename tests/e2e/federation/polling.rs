@@ -114,6 +114,7 @@ async fn a_hanging_partner_delays_nothing_else_and_is_given_up() {
     let polls = removed.requests().len();
     assert_eq!(refresh(&server, "c.test").await.unwrap_err().code(), tonic::Code::NotFound);
     refresh(&server, "d.test").await.unwrap();
+    assert!(slow.hanging() > 0 && !server.logs().contains("did not answer in time"));
     let _served = app_on(&server, "--federates-with b.test --federates-with missing.test").await;
 
     server.wait_for_log("did not answer in time").await;

@@ -78,6 +78,16 @@ async fn an_adopted_key_keeps_its_id_and_signs_with_the_server_down() {
 }
 
 #[tokio::test]
+async fn a_legacy_key_signs_nothing_even_if_it_is_the_only_one_imported() {
+    let server = server().await;
+    let (file, legacy) = key_file(&server, "legacy.key");
+    let signer = join(&server, "one", &format!("--import-legacy-key {}", file.display())).await;
+    let (signed_by, keys) = (key_id(&token(&signer, 600).await), keys(&signer).await);
+    assert!(keys.iter().any(|key| key.key == legacy && key.exclude_from_oidc_discovery));
+    assert!(keys.iter().any(|key| key.key_id == signed_by && key.key != legacy && !key.exclude_from_oidc_discovery));
+}
+
+#[tokio::test]
 async fn a_first_start_needs_no_server_if_it_imports_a_key() {
     let mut server = server().await;
     let (invite, (file, spki)) = (ksa(&server, "invite").ok().await, key_file(&server, "sa.key"));
@@ -92,12 +102,18 @@ async fn a_first_start_needs_no_server_if_it_imports_a_key() {
 }
 
 #[tokio::test]
-async fn only_the_api_servers_user_may_call_an_abstract_socket() {
+async fn only_the_api_servers_user_may_call() {
     let (server, own) = (server().await, rustix::process::geteuid().as_raw());
-    for (uid, is_served) in [(own, true), (own + 1, false)] {
-        let name = format!("{}/{uid}", server.dir().display());
-        let signer = spawn(&server, &format!("u{uid}"), &format!("--socket @{name} --api-server-uid {uid}")).await;
-        let address = net::SocketAddr::from_abstract_name(&name).unwrap();
+    for (uid, mark) in [(own, "@"), (own + 1, "@"), (own + 1, "")] {
+        let (name, is_served) = (format!("{}/{uid}", server.dir().display()), uid == own);
+        let flags = format!("--socket {mark}{name} --api-server-uid {uid}");
+        let signer = spawn(&server, &format!("u{uid}-{}", mark.len()), &flags).await;
+        let address = if mark.is_empty() {
+            net::SocketAddr::from_pathname(&name)
+        } else {
+            net::SocketAddr::from_abstract_name(&name)
+        };
+        let address = address.unwrap();
         let stream = eventually("it listens", async || net::UnixStream::connect_addr(&address)).await;
         stream.set_nonblocking(true).unwrap();
         let call = async {
