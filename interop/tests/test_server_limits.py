@@ -129,6 +129,8 @@ def test_a_nodes_oldest_connection_makes_way_and_a_flood_holds_little(server: Se
             connections.append(clients.sending(speaks.calls(1)))
         eventually(lambda: is_closed(connections[1]), "the oldest to be closed")
         assert sum(map(is_closed, connections)) == 1
+        # A call that arrived after the flood would be refused too.
+        await_answers(server, SIGN, "InvalidArgument", 34)
 
         for _ in range(8):
             clients.sending(speaks.unsent(256))
